@@ -1,0 +1,21 @@
+"""Distance and sorting operators with autograd: Numba on the CPU, CuPy on CUDA."""
+
+from lipkernels.functional import (
+    distance,
+    distance_interval,
+    group_sort,
+    group_sort_interval,
+    topk_distance,
+    topk_distance_interval,
+)
+from lipkernels.reference import MASK_ROWS
+
+__all__ = [
+    "MASK_ROWS",
+    "distance",
+    "distance_interval",
+    "group_sort",
+    "group_sort_interval",
+    "topk_distance",
+    "topk_distance_interval",
+]

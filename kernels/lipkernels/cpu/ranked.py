@@ -1,0 +1,104 @@
+"""The k largest gaps between a box and each weight vector, on the CPU."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numba import prange
+from torch import Tensor
+
+from lipkernels.cpu import tile as t
+from lipkernels.cpu.panels import Array, enter, helper, kernel, launch, scratch, share
+from lipkernels.cpu.tile import ROWS
+
+
+@helper
+def _gap(a: Array, c: Array, panel: Array, b: int, i: int) -> Any:
+    above, below = t.column(a, b, i) - t.row(panel, i), t.row(panel, i) - t.column(c, b, i)
+    gap = t.larger(t.larger(above, below), t.full(0.0))
+    # Either difference may be a NaN with its sign bit set, which `larger` would drop.
+    either = t.magnitude(t.most_negative(above, below))
+    return t.if_less(t.full(-1.0), either, gap, either)
+
+
+@helper
+def _sum_tile(
+    a: Array, c: Array, panel: Array, coefficients: Array, stack: Array, y: Array, b: int, j: int
+) -> None:
+    for level in range(0, len(stack), ROWS):
+        t.put(stack, level, t.full(0.0))
+    for i in range(0, len(panel), 2):  # a sorted pair sinks through the stack in one pass
+        one = _gap(a, c, panel, b, i)
+        two = _gap(a, c, panel, b, i + 1) if i + 1 < len(panel) else t.full(0.0)
+        big, small = t.larger(one, two), t.smaller(one, two)
+        # Merging sorted lists: new[r] = max(old[r], min(old[r - 1], big), min(old[r - 2], small)).
+        for level in range(len(stack) - ROWS, ROWS, -ROWS):
+            moved = t.larger(
+                t.smaller(t.get(stack, level - ROWS), big),
+                t.smaller(t.get(stack, level - 2 * ROWS), small),
+            )
+            t.put(stack, level, t.larger(t.get(stack, level), moved))
+        top = t.get(stack, 0)
+        t.put(stack, ROWS, t.larger(t.get(stack, ROWS), t.larger(t.smaller(top, big), small)))
+        t.put(stack, 0, t.larger(top, big))
+    total = t.full(0.0)
+    for rank in range(len(coefficients)):
+        total = total + t.full(coefficients[rank]) * t.get(stack, rank * ROWS)
+    t.store(y, b, j, total)
+
+
+@kernel
+def _ranked_sum(
+    a: Array, c: Array, w: Array, coefficients: Array, y: Array, panels: Array, stacks: Array
+) -> None:
+    for thread in prange(len(panels)):
+        first, last, per_panel = share(np.intp(thread), len(panels), len(a), len(w))
+        for unit in range(first, last):
+            b, j = enter(unit, first, per_panel, w, panels[thread])
+            _sum_tile(a, c, panels[thread], coefficients, stacks[thread], y, b, j)
+
+
+@helper
+def _ranking_tile(
+    a: Array, c: Array, panel: Array, stack: Array, places: Array, index: Array, b: int, j: int
+) -> None:
+    for level in range(0, len(stack), ROWS):
+        t.put(stack, level, t.full(-1.0))
+        t.put(places, level, t.full(np.int32(0)))
+    for i in range(len(panel)):
+        gap = _gap(a, c, panel, b, i)
+        for level in range(len(stack) - ROWS, -1, -ROWS):
+            value, place = gap, t.full(np.int32(i))
+            if level:
+                over = t.get(stack, level - ROWS)
+                value = t.smaller(over, gap)
+                place = t.if_less(over, gap, t.get(places, level - ROWS), place)
+            here = t.get(stack, level)
+            t.put(places, level, t.if_less(here, gap, place, t.get(places, level)))
+            t.put(stack, level, t.larger(here, value))
+    for rank in range(len(index)):
+        t.store(index[rank], b, j, t.get(places, rank * ROWS))
+
+
+@kernel
+def _ranking(
+    a: Array, c: Array, w: Array, index: Array, panels: Array, stacks: Array, places: Array
+) -> None:
+    for thread in prange(len(panels)):
+        first, last, per_panel = share(np.intp(thread), len(panels), len(a), len(w))
+        for unit in range(first, last):
+            b, j = enter(unit, first, per_panel, w, panels[thread])
+            _ranking_tile(a, c, panels[thread], stacks[thread], places[thread], index, b, j)
+
+
+def ranked_sum(a: Tensor, c: Tensor, w: Tensor, coefficients: Tensor) -> Tensor:
+    y = a.new_empty(len(a), len(w))
+    stacks = scratch(max(len(coefficients), 2) * ROWS)
+    launch(_ranked_sum, a, c, w, coefficients, y, scratch(w.shape[1]), stacks)
+    return y
+
+
+def ranking(a: Tensor, c: Tensor, w: Tensor, k: int) -> Tensor:
+    index = a.new_empty(k, len(a), len(w), dtype=torch.int32)
+    launch(_ranking, a, c, w, index, scratch(w.shape[1]), scratch(k * ROWS), scratch(k * ROWS))
+    return index

@@ -1,0 +1,57 @@
+"""Compiles the CUDA sources with CuPy, and launches them on torch's memory and stream."""
+
+import functools
+import importlib.resources
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+THREADS = 16  # a block is THREADS x THREADS
+OPTIONS = ("--std=c++17",)
+
+
+@dataclass(frozen=True)
+class Program:
+    """A `.cu` file with its compile-time constants. A thread computes `each` x `each` outputs."""
+
+    file: str
+    each: int
+    constant: tuple[str, int]
+
+    @property
+    def source(self) -> str:
+        # The header is pasted in, because CuPy's cache would not notice a change to an include.
+        folder = importlib.resources.files(__package__)
+        name, value = self.constant
+        parts = ((folder / file).read_text("utf-8") for file in ("tile.cuh", self.file))
+        return "\n".join([f"constexpr int EACH = {self.each}, {name} = {value};", *parts])
+
+    def tiles(self, rows: int, columns: int) -> int:
+        side = THREADS * self.each
+        return -(-rows // side) * -(-columns // side)
+
+
+@functools.cache
+def _kernel(program: Program, name: str) -> Any:
+    import cupy
+
+    # RawKernel adds -ftz=true last. Flushing denormals is monotone, so intervals stay sound.
+    return cupy.RawKernel(program.source, name, options=OPTIONS)
+
+
+def launch(program: Program, name: str, blocks: int, *args: Tensor | int | None) -> None:
+    """Run a kernel on the first tensor's device, in torch's current stream there."""
+    import cupy
+
+    def argument(value: Tensor | int | None) -> np.generic:
+        if isinstance(value, int):
+            return np.int32(value)
+        return np.uint64(0 if value is None else value.data_ptr())
+
+    device = next(arg.device for arg in args if isinstance(arg, Tensor))
+    with torch.cuda.device(device), cupy.cuda.Device(device.index):  # noqa: SIM117
+        with cupy.cuda.Stream.from_external(torch.cuda.current_stream(device)):
+            _kernel(program, name)((blocks,), (THREADS, THREADS), tuple(map(argument, args)))

@@ -1,0 +1,90 @@
+"""The public functions. They check their arguments, because the kernels trust theirs."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from lipkernels.operators import ops
+from lipkernels.reference import MASK_ROWS
+
+POWERS = (*(2.0**level for level in range(1, 11)), math.inf)
+
+
+def _check(w: Tensor, *inputs: Tensor) -> None:
+    for x in inputs:
+        if x.ndim != 2 or w.ndim != 2 or x.shape[1] != w.shape[1] or x.shape != inputs[0].shape:
+            shapes = " and ".join(str(list(tensor.shape)) for tensor in (*inputs, w))
+            raise ValueError(f"expected inputs [batch, in] and weights [out, in], got {shapes}")
+        if x.dtype != w.dtype or x.device != w.device or not x.is_floating_point():
+            raise ValueError(
+                "inputs and weights must share one floating dtype and one device, "
+                f"got {x.dtype} on {x.device} and {w.dtype} on {w.device}"
+            )
+    if w.shape[1] == 0:
+        raise ValueError("a distance needs at least one input feature")
+
+
+def _check_order(lower: Tensor, upper: Tensor) -> None:
+    if lower.shape != upper.shape or bool((lower > upper).any()):
+        raise ValueError("an interval needs two bounds of one shape, with lower <= upper")
+
+
+def _coefficients(values: Sequence[float], w: Tensor) -> Tensor:
+    if not 1 <= len(values) <= w.shape[1] or not all(0 <= value < math.inf for value in values):
+        raise ValueError(f"expected 1 to {w.shape[1]} finite coefficients, none negative")
+    return w.new_tensor(values)
+
+
+def distance(x: Tensor, w: Tensor, p: float = math.inf, *, mask: Tensor | None = None) -> Tensor:
+    """y[b, j] = ||x[b] - w[j]||_p, from [batch, in] and [out, in] to [batch, out]. Differentiable.
+
+    p is a power of two from 2 to 1,024, or infinity. At finite p, a Boolean `mask` of shape
+    [ceil(batch / 32), in] says which inputs each run of 32 samples keeps.
+    """
+    _check(w, x)
+    if p not in POWERS:
+        raise ValueError(f"p must be a power of two from 2 to 1024, or infinity, got {p}")
+    if mask is not None:
+        shape = (-(-len(x) // MASK_ROWS), x.shape[1])
+        if math.isinf(p) or (mask.shape, mask.dtype, mask.device) != (shape, torch.bool, x.device):
+            raise ValueError(f"a mask needs finite p, and must be Boolean {shape} on {x.device}")
+    return ops.distance(x, w, float(p), mask)
+
+
+def distance_interval(lower: Tensor, upper: Tensor, w: Tensor) -> tuple[Tensor, Tensor]:
+    """The least and greatest `distance(x, w)` over lower <= x <= upper, rounding included."""
+    _check(w, lower, upper)
+    _check_order(lower, upper)
+    return ops.interval(lower, upper, w)
+
+
+def topk_distance(x: Tensor, w: Tensor, coefficients: Sequence[float]) -> Tensor:
+    """y[b, j] = sum_r coefficients[r] * (r-th largest |x[b] - w[j]|). Differentiable in x and w."""
+    _check(w, x)
+    return ops.ranked_sum(x, x, w, _coefficients(coefficients, w))
+
+
+def topk_distance_interval(
+    lower: Tensor, upper: Tensor, w: Tensor, coefficients: Sequence[float]
+) -> tuple[Tensor, Tensor]:
+    """The least and greatest `topk_distance` over lower <= x <= upper, rounding included."""
+    _check(w, lower, upper)
+    _check_order(lower, upper)
+    weights = _coefficients(coefficients, w)
+    return ops.ranked_sum(lower, upper, w, weights), ops.ranked_sum(upper, lower, w, weights)
+
+
+def group_sort(x: Tensor, size: int = 2) -> Tensor:
+    """Sort each run of `size` channels of [batch, channels, ...], largest first. Differentiable."""
+    if x.ndim < 2 or size < 1 or x.shape[1] % size:
+        raise ValueError(f"groups of {size} do not divide the channels of {list(x.shape)}")
+    blocks = x.reshape(x.shape[0] * (x.shape[1] // size), size, math.prod(x.shape[2:]))
+    return ops.permute_groups(blocks.detach(), blocks, False).view(x.shape)
+
+
+def group_sort_interval(lower: Tensor, upper: Tensor, size: int = 2) -> tuple[Tensor, Tensor]:
+    """The range of `group_sort` over a box: every order statistic rises with every input."""
+    _check_order(lower, upper)
+    return group_sort(lower, size), group_sort(upper, size)

@@ -1,0 +1,57 @@
+"""What a sensing backend is told, and what it provides."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from torch import Tensor, nn
+
+from lipsense.specification import Goal
+from lipsense.threat import Domain
+
+GoalAt = Callable[[Tensor], Goal]  # logits -> the margins to raise, linearised at those logits
+
+
+@dataclass(frozen=True)
+class Task:
+    """The sensors to build. `mean` and `std` describe the raw training inputs as a whole."""
+
+    input_shape: tuple[int, ...]
+    sensors: int
+    norm: str
+    eps: float
+    preset: str
+    domain: Domain
+    mean: float
+    std: float
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Adam with a cosine decay, until `samples` training samples have been seen."""
+
+    samples: int = 300_000
+    batch_size: int = 128
+    learning_rate: float = 2e-3
+    betas: tuple[float, float] = (0.9, 0.99)
+    clip: float | None = None  # the largest gradient norm
+
+
+class Backend(nn.Module):
+    """A network from raw inputs to sensor logits, with its own way of training."""
+
+    def __init__(
+        self, task: Task, network: nn.Sequential, certifier: str, recipe: Recipe | None = None
+    ) -> None:
+        super().__init__()
+        self.task, self.network, self.certifier = task, network, certifier
+        self.recipe = recipe or Recipe()
+
+    def loss(self, x: Tensor, goal_at: GoalAt, progress: float) -> Tensor:
+        """The loss on one batch. `progress` runs from 0 to 1 over the training."""
+        logits = self.network(x)
+        goal = goal_at(logits)
+        return goal.cross_entropy(goal.margins(logits))
+
+    def finish(self, x: Tensor) -> nn.Module:
+        """The trained network. x is a sample of training inputs, for final statistics."""
+        return self.network

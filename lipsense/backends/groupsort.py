@@ -1,0 +1,64 @@
+"""`groupsort`: norm-bounded linear layers with sorting activations (Anil et al., 2019)."""
+
+import itertools
+import math
+
+import torch
+from torch import Tensor, nn
+
+from lipsense import layers
+from lipsense.backends.base import Backend, GoalAt, Recipe, Task
+
+# preset: convolution channels (l2 and colour images only), dense widths, training samples
+_PRESETS = {
+    "quick": (16, [256] * 3, 500_000),
+    "standard": (32, [384] * 4, 3_000_000),
+    "paper": (128, [2048] * 6, 30_000_000),
+}
+# norm: learning rate, batch size, the margin aimed for and the softmax temperature in units of eps
+_TUNING = {"linf": (0.04, 256, 1.5, 0.3), "l2": (0.02, 512, 1.1, 0.12)}
+
+
+def _convolutions(inputs: int, channels: int) -> list[nn.Module]:
+    """Mixes neighbouring pixels, and quarters the height and the width."""
+    return [
+        layers.OrthogonalConv2d(inputs, channels, 2),
+        layers.MaxMin(),
+        layers.AOLConv2d(channels, channels),
+        layers.MaxMin(),
+        layers.OrthogonalConv2d(channels, 2 * channels, 2),
+        layers.MaxMin(),
+    ]
+
+
+class GroupSortNet(Backend):
+    """Orthogonal layers in l2, rows of unit l1 norm in l-infinity, and a free last layer.
+
+    It trains on each rival's certified radius, the margin over the tight pairwise constant.
+    """
+
+    def __init__(self, task: Task) -> None:
+        channels, widths, samples = _PRESETS[task.preset]
+        rate, batch_size, self.aim, temperature = _TUNING[task.norm]
+        shape, is_l2 = task.input_shape, task.norm == "l2"
+        network = nn.Sequential(layers.Affine.normalise(task.mean, task.std))
+        if is_l2 and len(shape) == 3 and shape[0] > 1 and min(shape[1:]) >= 16:
+            network.extend(_convolutions(shape[0], channels))
+        features = network.append(nn.Flatten())(torch.zeros(1, *shape)).shape[1]
+        dense = layers.OrthogonalLinear if is_l2 else layers.RowL1Linear
+        for inputs, outputs in itertools.pairwise([features, *widths]):
+            network.extend([dense(inputs, outputs), layers.GroupSort(2 if is_l2 else 4)])
+        network.append(nn.Linear(widths[-1], task.sensors))
+        super().__init__(task, network, "radius", Recipe(samples, batch_size, rate))
+        spread = task.std * (math.sqrt(math.prod(shape)) if is_l2 else 1)
+        self.temperature = max(temperature * task.eps, spread / 200)
+
+    def loss(self, x: Tensor, goal_at: GoalAt, progress: float) -> Tensor:
+        logits = self.network(x)
+        goal = goal_at(logits)
+        rows = goal.matrix @ self.network[-1].weight
+        constants = rows.norm(2 if self.task.norm == "l2" else 1, dim=2) / self.task.std
+        radii = goal.margins(logits) / (constants + 1e-9)
+        # A rival that is already close is charged less, so hopeless samples do not rule the loss.
+        charge = radii.detach().clamp(0, self.task.eps) * (self.aim * min(progress / 0.3, 1))
+        return goal.cross_entropy((radii - charge) / self.temperature)

@@ -1,0 +1,111 @@
+"""Proven upper bounds on how far each layer can stretch a change, and on how it rounds."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from lipsense import layers
+from lipsense.bounds.spectral import convolution_norm, padding_copies, spectral_norm
+from lipsense.errors import InputError
+from lipsense.network import LOSSLESS
+from lipsense.specification import ROUNDOFF
+
+_SPARE = 1 + 2.0**-30  # covers the float64 sums that compute a constant
+
+
+@dataclass(frozen=True)
+class Gain:
+    """Lipschitz constants between norms, for a layer with `outputs` values a sample.
+
+    Each computed output is at most linf * max|x| + offset in size, and is within `rounding`
+    times that of the exact one.
+    """
+
+    linf: float
+    l2: float
+    l2_to_linf: float
+    outputs: int
+    offset: float = 0.0
+    rounding: float = 0.0
+
+    def stretch(self, linf: Tensor, l2: Tensor) -> tuple[Tensor, Tensor]:
+        """Both norms of the output's change, from both norms of the input's."""
+        linf = torch.minimum(linf * self.linf, l2 * self.l2_to_linf) * _SPARE
+        whole = linf * (math.sqrt(self.outputs) * _SPARE)
+        return linf, torch.minimum(l2 * self.l2 * _SPARE, whole)
+
+
+def _largest(tensor: Tensor | None) -> float:
+    return 0.0 if tensor is None else tensor.abs().max().item()
+
+
+def _linear(layer: nn.Linear | nn.Conv2d, x: Tensor, outputs: int) -> Gain:
+    weight = layer.weight.double()
+    rows = weight.flatten(1)
+    if isinstance(layer, nn.Conv2d):
+        l2, copies = convolution_norm(layer, x.shape[-2:]), padding_copies(layer, x.shape[-2:])
+    else:
+        l2, copies = spectral_norm(weight), 1.0
+    top = max(_largest(rows), 1e-300)
+    row_l2 = top * _largest((rows / top).norm(dim=1)) * math.sqrt(copies)
+    return Gain(
+        _largest(rows.abs().sum(1)),
+        l2,
+        min(l2, row_l2),
+        outputs,
+        _largest(layer.bias),
+        (rows.shape[1] + 2) * ROUNDOFF,
+    )
+
+
+def _pool(layer: nn.Module, x: Tensor, outputs: int) -> Gain:
+    if isinstance(layer, nn.MaxPool2d):  # one pixel may be the maximum of every window it is in
+        size, stride, gap = (_pair(v) for v in (layer.kernel_size, layer.stride, layer.dilation))
+        windows = (
+            min(k, -(-((k - 1) * d + 1) // s)) for k, s, d in zip(size, stride, gap, strict=True)
+        )
+        return Gain(1, math.sqrt(math.prod(windows)), 1, outputs)
+    # Averages have no negative weight, so ones give the row sums and, backwards, the column sums.
+    with torch.inference_mode(False), torch.enable_grad():
+        ones = torch.ones(x.shape, dtype=torch.float64, device=x.device, requires_grad=True)
+        row_sums = layer(ones)
+        column_sums = torch.autograd.grad(row_sums.sum(), ones)[0]
+    l2 = math.sqrt(_largest(row_sums) * _largest(column_sums))
+    return Gain(_largest(row_sums), l2, l2, outputs, 0, (x.numel() + 2) * ROUNDOFF)
+
+
+def _pair(value: int | tuple[int, ...]) -> tuple[int, ...]:
+    return (value, value) if isinstance(value, int) else (value[0], value[-1])
+
+
+def _uniform(slope: float, outputs: int, offset: float = 0.0, rounding: float = 0.0) -> Gain:
+    return Gain(slope, slope, slope, outputs, offset, rounding)
+
+
+def gain_of(layer: nn.Module, x: Tensor, outputs: int) -> Gain:
+    """The gain of a frozen layer on inputs shaped like x."""
+    match layer:
+        case layers.LinfDistance():
+            terms = len(layer.coefficients) if isinstance(layer, layers.SortNetLayer) else 0
+            offset = _largest(layer.weight) + _largest(layer.bias)
+            rounding = (terms + 2) * torch.finfo(layer.weight.dtype).eps
+            return Gain(1, math.sqrt(outputs), 1, outputs, offset, rounding)
+        case nn.Linear() | nn.Conv2d():
+            return _linear(layer, x, outputs)
+        case nn.MaxPool2d() | nn.AvgPool2d() | nn.AdaptiveAvgPool2d():
+            return _pool(layer, x, outputs)
+        case layers.Affine():
+            return _uniform(_largest(layer.scale), outputs, _largest(layer.shift), 2 * ROUNDOFF)
+        case nn.LeakyReLU():
+            return _uniform(max(1, abs(layer.negative_slope)), outputs, 0, ROUNDOFF)
+        case nn.Hardtanh():
+            return _uniform(1, outputs, max(layer.min_val, -layer.max_val, 0))
+        case nn.Tanh():
+            return _uniform(1, outputs, 1, 8 * ROUNDOFF)
+        case nn.Sigmoid():
+            return _uniform(0.25, outputs, 1, 8 * ROUNDOFF)
+    if type(layer) in LOSSLESS:
+        return _uniform(1, outputs)
+    raise InputError(f"the layer {type(layer).__name__} has no proven Lipschitz constant")

@@ -1,0 +1,94 @@
+"""The `radius` certifier: margins against the network's Lipschitz constant."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from lipsense.bounds.base import Certifier
+from lipsense.bounds.gain import Gain, gain_of
+from lipsense.model import as_classifier
+from lipsense.network import run_layer
+from lipsense.specification import ROUNDOFF, LogitBounds
+from lipsense.threat import Domain, check_budget
+
+
+@torch.no_grad()
+def _gains(network: nn.Sequential, example: Tensor) -> list[Gain]:
+    gains, x = [], example[:1]
+    for layer in network:
+        y = run_layer(layer, x)
+        gains.append(gain_of(layer, x, y.numel()))
+        x = y
+    return gains
+
+
+def layer_constants(model: nn.Module, x: Tensor, norm: str = "linf") -> list[tuple[str, float]]:
+    """Each frozen layer's name and proven Lipschitz constant in `norm`, on inputs shaped like x."""
+    check_budget(norm, 0)
+    network = as_classifier(model).network
+    pairs = zip(network, _gains(network, x), strict=True)
+    return [(type(layer).__name__, float(getattr(gain, norm))) for layer, gain in pairs]
+
+
+@dataclass
+class _Ball(LogitBounds):
+    """Logits whose change is within `change` in both norms, before and after a last dense layer."""
+
+    logits: Tensor
+    change: tuple[Tensor, Tensor]
+    head: Tensor | None
+    error: Tensor  # [batch]: how far rounding can move any logit, at two inputs together
+
+    def __post_init__(self) -> None:
+        self.sensors = self.logits.shape[1]
+        reach = self.change[0] * (1 if self.head is None else self.head.abs().sum(1).max())
+        self.magnitude = self.logits.abs().amax(1) + reach + self.error
+
+    def lower(self, matrix: Tensor) -> Tensor:
+        rows = matrix if self.head is None else matrix @ self.head  # the tight pairwise bound
+        linf, l2 = (size[:, None] for size in self.change)
+        top = rows.abs().amax(1).clamp_min(1e-300)  # squares of tiny rows would underflow
+        loss = torch.minimum(linf * rows.abs().sum(1), l2 * top * (rows / top[:, None]).norm(dim=1))
+        slack = self.error + self.magnitude * (2 * (self.sensors + rows.shape[1] + 4) * ROUNDOFF)
+        return self.logits @ matrix.T - loss - slack[:, None] * matrix.abs().sum(1)
+
+
+class Radius(Certifier):
+    """Carries a change's l-infinity and l2 norms through the layers, so any mix of them works."""
+
+    batch_size = 10_000
+
+    def __init__(self, network: nn.Sequential, example: Tensor, norm: str, domain: Domain) -> None:
+        super().__init__(network, example, norm, domain)
+        self.gains, self.root = _gains(network, example), math.sqrt(example[0].numel())
+        last = network[-1] if len(network) else None
+        self.head = last.weight.detach().double() if isinstance(last, nn.Linear) else None
+        unit = example.new_ones((), dtype=torch.float64)
+        self.slopes = unit, unit * (self.root * (1 + ROUNDOFF) if norm == "linf" else 1)
+        for gain in self.gains[: None if self.head is None else -1]:
+            self.slopes = gain.stretch(*self.slopes)
+        # Rounding errors grow with the input's size: error <= fixed + proportional * max|x|.
+        sizes, offsets = torch.eye(2, dtype=torch.float64, device=example.device)
+        size, error = (sizes, sizes * self.root), (sizes * 0, sizes * 0)
+        for gain in self.gains:
+            local = gain.rounding * (gain.linf * size[0] + gain.offset * offsets) + 1e-37 * offsets
+            error = _grown(gain, error, local)
+            size = _grown(gain, size, local + gain.offset * offsets)
+        self.proportional, self.fixed = error[0]
+
+    def prepare(self, x: Tensor, logits: Tensor) -> Tensor:
+        low, high = x.flatten(1).amin(1), x.flatten(1).amax(1)
+        return torch.cat([logits, torch.maximum(-low, high).double()[:, None]], 1)
+
+    def bounds(self, prepared: Tensor, eps: Tensor) -> LogitBounds:
+        error = 2 * (self.fixed + self.proportional * (prepared[:, -1] + eps))
+        change = eps * self.slopes[0], eps * self.slopes[1]
+        return _Ball(prepared[:, :-1], change, self.head, error)
+
+
+def _grown(gain: Gain, norms: tuple[Tensor, Tensor], added: Tensor) -> tuple[Tensor, Tensor]:
+    """Both norms of a vector after the layer, when up to `added` then joins each of its entries."""
+    linf, l2 = gain.stretch(*norms)
+    return linf + added, l2 + added * math.sqrt(gain.outputs)

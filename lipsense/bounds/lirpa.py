@@ -1,0 +1,154 @@
+"""The certifiers that auto_LiRPA computes. Their bounds assume real arithmetic."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from lipsense import layers
+from lipsense.bounds.base import Certifier
+from lipsense.bounds.interval import Interval, propagate
+from lipsense.bounds.lirpa_compat import auto_lirpa, quietly
+from lipsense.bounds.lowering import lower
+from lipsense.errors import InputError
+from lipsense.network import run
+from lipsense.specification import LogitBounds
+from lipsense.threat import NORMS, Domain, enclosing_box
+
+
+@contextlib.contextmanager
+def _working_in(dtype: torch.dtype) -> Iterator[None]:
+    before = torch.get_default_dtype()  # auto_LiRPA makes its own tensors in the default dtype
+    torch.set_default_dtype(dtype)
+    try:
+        with quietly():
+            yield
+    finally:
+        torch.set_default_dtype(before)
+
+
+def split_preprocessing(network: nn.Sequential) -> tuple[nn.Sequential, nn.Sequential]:
+    """The leading scalings and reshapes, and the rest, which must start with a linear layer.
+
+    auto_LiRPA 0.3 forgets an l2 ball at any other first operation, and then certifies anything.
+    """
+    modules = list(network)
+    start = next(
+        (i for i, m in enumerate(modules) if not isinstance(m, layers.Affine | nn.Flatten)), None
+    )
+    if start is None or not isinstance(modules[start], nn.Linear | nn.Conv2d):
+        found = "nothing" if start is None else type(modules[start]).__name__
+        raise InputError(f"auto_LiRPA needs a Linear or Conv2d after any scaling, not {found}")
+    return nn.Sequential(*modules[:start]), nn.Sequential(*modules[start:])
+
+
+class Relaxation:
+    """auto_LiRPA's view of `body`, behind `preprocessing`. It shares the body's parameters."""
+
+    def __init__(
+        self,
+        preprocessing: nn.Sequential,
+        body: nn.Sequential,
+        example: Tensor,
+        norm: str,
+        domain: Domain,
+        *,
+        equal_slopes: bool = False,
+    ) -> None:
+        self.preprocessing, self.norm, self.domain = preprocessing, norm, domain
+        self.dtype, self.library = next(body.parameters()).dtype, auto_lirpa()
+        slopes = "same-slope" if equal_slopes else "adaptive"
+        options = {"relu": slopes, "activation_bound_option": slopes, "sparse_spec_alpha": False}
+        pair = run(preprocessing, example[:1]).to(self.dtype).repeat_interleave(2, 0)
+        with _working_in(self.dtype):
+            self.graph = self.library.BoundedModule(body, pair, options, device=example.device)
+        self.graph.train()  # only a body in training has batch norm; a frozen one has no modes
+
+    def forward(self, x: Tensor) -> Tensor:
+        """The logits. In train mode this sets the batch norm statistics that `lower` then uses."""
+        with _working_in(self.dtype):
+            return self.graph(run(self.preprocessing, x).to(self.dtype))
+
+    def lower(self, x: Tensor, eps: Tensor, matrix: Tensor, method: str) -> Tensor:
+        """Lower bounds [batch, m] on matrix[b] . z. In l2 every sample gets the largest eps."""
+        if self.norm == "linf":
+            low, high = enclosing_box(x, eps, self.domain)
+            for layer in self.preprocessing:
+                low, high = propagate(layer, low, high)
+            extent = {"x_L": low.to(self.dtype), "x_U": high.to(self.dtype)}
+        else:
+            radius = eps.max()
+            for layer in self.preprocessing:
+                radius = radius * (
+                    layer.scale.abs().max() if isinstance(layer, layers.Affine) else 1
+                )
+            extent = {"eps": radius.item()}  # type: ignore[dict-item]
+        ball = self.library.PerturbationLpNorm(norm=NORMS[self.norm], **extent)
+        bounded = self.library.BoundedTensor(run(self.preprocessing, x).to(self.dtype), ball)
+        with _working_in(self.dtype):
+            return self.graph.compute_bounds(
+                x=(bounded,), C=matrix.to(self.dtype).contiguous(), method=method, bound_upper=False
+            )[0]
+
+
+@dataclass
+class _Relaxed(LogitBounds):
+    certifier: "_Lirpa"
+    x: Tensor
+    eps: Tensor
+
+    def __post_init__(self) -> None:
+        rough = self.certifier.interval.bounds(self.x, self.eps)
+        self.sensors, self.magnitude = rough.sensors, rough.magnitude
+
+    def lower(self, matrix: Tensor) -> Tensor:
+        method, batched = self.certifier.method, matrix.expand(len(self.x), -1, -1)
+        with torch.inference_mode(False), torch.set_grad_enabled(method == AlphaCrown.method):
+            least = self.certifier.relaxation.lower(self.x, self.eps, batched, method).detach()
+        # No proof of the rounding, but enough that a tie is never certified.
+        return least - (1 + self.magnitude[:, None]) * matrix.abs().sum(1) * 2.0**-44
+
+
+class _Lirpa(Certifier):
+    method: str
+    equal_slopes = False
+    batch_size = 50
+    search_steps = 0
+
+    def __init__(self, network: nn.Sequential, example: Tensor, norm: str, domain: Domain) -> None:
+        super().__init__(network, example, norm, domain)
+        preprocessing, body = split_preprocessing(network)
+        body = lower(body, run(preprocessing, example))
+        self.relaxation = Relaxation(
+            preprocessing, body, example, norm, domain, equal_slopes=self.equal_slopes
+        )
+        self.interval = Interval(network, example, norm, domain)
+        if norm == "l2":  # auto_LiRPA takes one l2 budget for a whole batch
+            self.search_steps = 0
+
+    def bounds(self, prepared: Tensor, eps: Tensor) -> LogitBounds:
+        return _Relaxed(self, prepared, eps)
+
+
+class Ibp(_Lirpa):
+    method, batch_size, search_steps = "IBP", 250, 8
+
+
+class CrownIbp(_Lirpa):
+    method, search_steps = "CROWN-IBP", 8
+
+
+class Crown(_Lirpa):
+    method = "CROWN"
+
+
+class Cap(_Lirpa):
+    """Wong and Kolter's bound: CROWN with one slope for both sides of each ReLU."""
+
+    method, equal_slopes = "CROWN", True
+
+
+class AlphaCrown(_Lirpa):
+    method, batch_size = "CROWN-Optimized", 10

@@ -1,0 +1,85 @@
+"""Rewrites a frozen network in the few operations whose auto_LiRPA bounds the tests check."""
+
+import torch
+from torch import Tensor, nn
+
+from lipsense import layers
+from lipsense.errors import InputError
+from lipsense.layers.linear import filled
+from lipsense.network import run_layer, settings_of
+
+
+def _channel_map(matrix: Tensor, bias: Tensor | None, x: Tensor) -> nn.Module:
+    """A linear map of the channels of x."""
+    outputs, inputs = matrix.shape
+    if x.ndim == 2:
+        return filled(nn.Linear(inputs, outputs, device="meta"), matrix, bias)
+    return filled(nn.Conv2d(inputs, outputs, 1, device="meta"), matrix[..., None, None], bias)
+
+
+class _Comparators(nn.Module):
+    """x + D^T relu(-D x) orders pairs of channels. auto_LiRPA bounds neither sorts nor slices."""
+
+    def __init__(self, firsts: list[int], x: Tensor) -> None:
+        super().__init__()
+        identity = torch.eye(x.shape[1], dtype=x.dtype, device=x.device)
+        difference = identity[firsts] - identity[[first + 1 for first in firsts]]
+        zeros = difference.new_zeros  # auto_LiRPA handles layers with a bias best
+        self.excess = _channel_map(-difference, zeros(len(firsts)), x)
+        self.swap = _channel_map(difference.T, zeros(x.shape[1]), x)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + self.swap(self.excess(x).relu())
+
+
+def _sorting_network(size: int, x: Tensor) -> list[nn.Module]:
+    """Odd-even transposition sort: `size` rounds of adjacent comparisons."""
+    rounds = [
+        [c for c in range(x.shape[1]) if c % size % 2 == step % 2 and c % size + 1 < size]
+        for step in range(size)
+    ]
+    return [_Comparators(firsts, x) for firsts in rounds if firsts]
+
+
+def _is_plain(conv: nn.Conv2d) -> bool:
+    settings = conv.dilation, conv.groups, conv.padding_mode, isinstance(conv.padding, str)
+    return settings == ((1, 1), 1, "zeros", False)
+
+
+def _rewrite(layer: nn.Module, x: Tensor) -> list[nn.Module]:
+    match layer:
+        case nn.ReLU():
+            return [layer]
+        case nn.Flatten(start_dim=1, end_dim=-1):
+            return [] if x.ndim == 2 else [layer]
+        case nn.Linear() | nn.Conv2d() if x.ndim == 2 or isinstance(layer, nn.Conv2d):
+            if isinstance(layer, nn.Conv2d) and not _is_plain(layer):
+                raise InputError(
+                    "auto_LiRPA needs each Conv2d to have numeric zero padding, "
+                    "and no dilation or groups"
+                )
+            bias = x.new_zeros(len(layer.weight)) if layer.bias is None else layer.bias
+            copy = type(layer)(**settings_of(layer), device="meta")  # type: ignore[arg-type]
+            return [filled(copy, layer.weight.double(), bias.double())]
+        case layers.Affine() if x.ndim in (2, 4):
+            scale, shift = (v.double().expand(x.shape[1]) for v in (layer.scale, layer.shift))
+            return [_channel_map(scale.diag(), shift, x)]
+        case layers.GroupSort() if x.ndim in (2, 4):
+            return _sorting_network(layer.size, x)
+    raise InputError(f"auto_LiRPA cannot bound the layer {type(layer).__name__} here")
+
+
+@torch.no_grad()
+def lower(network: nn.Sequential, example: Tensor) -> nn.Sequential:
+    """A float64 network that computes the same function, for inputs shaped like `example`."""
+    x = example.double()
+    result: list[nn.Module] = []
+    for layer in network:
+        last = result[-1] if result else None
+        if isinstance(layer, layers.Affine) and isinstance(last, nn.Linear | nn.Conv2d):
+            weight = (last.weight.movedim(0, -1) * layer.scale).movedim(-1, 0)
+            filled(last, weight, last.bias * layer.scale + layer.shift)
+        else:
+            result += _rewrite(layer, x)
+        x = run_layer(layer, x)
+    return nn.Sequential(*result).requires_grad_(False)

@@ -1,0 +1,1 @@
+"""Train, certify, attack and report: the code behind the scripts in `experiments/`."""

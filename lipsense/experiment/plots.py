@@ -1,0 +1,60 @@
+"""The plot of certified accuracy against radius."""
+
+import io
+import itertools
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from lipsense.experiment.settings import show_budget
+from lipsense.experiment.tables import KEYS, Row, grouped
+
+_SYMBOLS = {"linf": r"$\ell_\infty$", "l2": r"$\ell_2$"}
+
+
+def _label(row: Row, varying: Sequence[str]) -> str:
+    words = {
+        "reasoning": f"{row['reasoning']} bounds" if row["reasoning"] else "no reasoning",
+        "eps": f"ε = {show_budget(row['eps'])}",
+    }
+    return ", ".join(words.get(key, row[key]) for key in varying)
+
+
+def radius_plots(
+    rows: Sequence[Row], radii_of: Callable[[Row], np.ndarray], title: str
+) -> dict[str, bytes]:
+    """The figure by file suffix. `radii_of` gives a row's radii, with 0 for wrong answers."""
+    from matplotlib.figure import Figure
+
+    groups = grouped(rows)
+    curves = [np.sort(np.concatenate([radii_of(row) for row in group])) for group in groups]
+    reach = max(*(np.quantile(curve, 0.99) for curve in curves), *(row["eps"] for row in rows))
+    varying = [key for key in KEYS if len({row[key] for row in rows}) > 1] or ["backend"]
+    figure = Figure(figsize=(6.4, 4 + 0.1 * len(groups)), layout="constrained")
+    axes = figure.subplots()
+    grid = np.linspace(0, 1.05 * reach or 1, 600)[1:]
+    for (row, *_), radii, style in zip(groups, curves, itertools.cycle(["-", "--", ":"])):
+        accuracy = 100 * (1 - np.searchsorted(radii, grid) / len(radii))
+        (line,) = axes.plot(grid, accuracy, style, label=_label(row, varying))
+        at_eps = 100 * np.mean((radii >= row["eps"]) & (radii > 0))
+        axes.plot(row["eps"], at_eps, "o", color=line.get_color(), markersize=4)
+    axes.set(
+        xlabel=f"{_SYMBOLS[rows[0]['norm']]} radius",
+        ylabel="certified accuracy (%)",
+        xlim=(0, grid[-1]),
+        ylim=(0, 100),
+    )
+    axes.set_title(title, parse_math=False)
+    axes.grid(alpha=0.3)
+    legend = figure.legend(
+        loc="outside lower center",
+        ncols=3 if len(varying) == 1 else 2,
+        frameon=False,
+        fontsize="small",
+    )
+    for text in legend.get_texts():
+        text.set_parse_math(False)
+    files = {suffix: io.BytesIO() for suffix in ("png", "pdf")}
+    for suffix, file in files.items():
+        figure.savefig(file, format=suffix, dpi=150)
+    return {suffix: file.getvalue() for suffix, file in files.items()}

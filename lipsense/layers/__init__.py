@@ -1,0 +1,20 @@
+"""Layers with proven Lipschitz constants, as ordinary `nn.Module`s."""
+
+from lipsense.layers.affine import Affine
+from lipsense.layers.distance import LinfDistance, SortNetLayer
+from lipsense.layers.groupsort import GroupSort, MaxMin
+from lipsense.layers.linear import AOLConv2d, OrthogonalConv2d, OrthogonalLinear, RowL1Linear
+from lipsense.layers.smoothed import Smoothed
+
+__all__ = [
+    "AOLConv2d",
+    "Affine",
+    "GroupSort",
+    "LinfDistance",
+    "MaxMin",
+    "OrthogonalConv2d",
+    "OrthogonalLinear",
+    "RowL1Linear",
+    "Smoothed",
+    "SortNetLayer",
+]

@@ -1,0 +1,120 @@
+"""Dense and convolutional layers that train under a norm constraint.
+
+`plain()` gives the standard torch layer with the same output. Certificates measure that layer's
+weights afresh, so they do not rely on a constraint having been met exactly.
+"""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from lipsense.errors import InputError
+
+
+def filled(layer: nn.Linear | nn.Conv2d, weight: Tensor, bias: Tensor | None) -> nn.Module:
+    """Give a layer that was built on the meta device these values."""
+    layer.weight = nn.Parameter(weight.detach().contiguous())
+    layer.bias = None if bias is None else nn.Parameter(bias.detach())
+    return layer
+
+
+def _orthogonal(weight: Tensor) -> Tensor:
+    """Orthonormal rows or columns, whichever are fewer, by Cholesky factorisation of the Gram."""
+    if weight.shape[0] > weight.shape[1]:
+        return _orthogonal(weight.T).T
+    gram = weight @ weight.T
+    gram = gram + torch.diag(gram.diagonal().detach() * 1e-4 + 1e-12)  # keeps it definite
+    return torch.linalg.solve_triangular(torch.linalg.cholesky(gram), weight, upper=False)
+
+
+class ConstrainedLinear(nn.Module):
+    def __init__(self, in_features: int, out_features: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(nn.init.orthogonal_(torch.empty(out_features, in_features)))
+        self.bias = nn.Parameter(torch.zeros(out_features))
+
+    def matrix(self) -> Tensor:
+        raise NotImplementedError
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.linear(x, self.matrix(), self.bias)
+
+    def plain(self) -> nn.Module:
+        outputs, inputs = self.weight.shape
+        return filled(nn.Linear(inputs, outputs, device="meta"), self.matrix(), self.bias)
+
+
+class RowL1Linear(ConstrainedLinear):
+    """A dense layer whose rows have unit l1 norm: 1-Lipschitz in l-infinity.
+
+    The weights are a signed cube of the parameters. That favours the sparse rows which such a
+    layer needs to pass a signal on undiminished.
+    """
+
+    def __init__(self, in_features: int, out_features: int) -> None:
+        super().__init__(in_features, out_features)
+        with torch.no_grad():
+            self.weight.normal_(0, 0.3 * in_features ** (-1 / 3))
+            picks = torch.randperm(max(in_features, out_features))[:out_features] % in_features
+            self.weight[torch.arange(out_features), picks] = 1
+
+    def matrix(self) -> Tensor:
+        return F.normalize(self.weight * self.weight.square(), p=1, dim=1)
+
+
+class OrthogonalLinear(ConstrainedLinear):
+    """A dense layer with orthonormal rows or columns: 1-Lipschitz in l2."""
+
+    def matrix(self) -> Tensor:
+        return _orthogonal(self.weight)
+
+
+class ConstrainedConv2d(nn.Module):
+    def __init__(self, inputs: int, outputs: int, size: int, stride: int, padding: int) -> None:
+        super().__init__()
+        self.stride, self.padding = stride, padding
+        self.weight = nn.Parameter(nn.init.orthogonal_(torch.empty(outputs, inputs, size, size)))
+        self.bias = nn.Parameter(torch.zeros(outputs))
+
+    def kernel(self) -> Tensor:
+        raise NotImplementedError
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.conv2d(x, self.kernel(), self.bias, self.stride, self.padding)
+
+    def plain(self) -> nn.Module:
+        outputs, inputs, size, _ = self.weight.shape
+        layer = nn.Conv2d(inputs, outputs, size, self.stride, self.padding, device="meta")
+        return filled(layer, self.kernel(), self.bias)
+
+
+class OrthogonalConv2d(ConstrainedConv2d):
+    """An orthogonal map of each patch, at a stride equal to the patch size: 1-Lipschitz in l2."""
+
+    def __init__(self, in_channels: int, out_channels: int, kernel_size: int) -> None:
+        super().__init__(in_channels, out_channels, kernel_size, kernel_size, 0)
+
+    def kernel(self) -> Tensor:
+        return _orthogonal(self.weight.flatten(1)).reshape(self.weight.shape)
+
+
+class AOLConv2d(ConstrainedConv2d):
+    """An almost-orthogonal convolution that keeps the image's size: 1-Lipschitz in l2.
+
+    Each input channel is divided by the root of its absolute row sum in the layer's Gram matrix
+    (Prach and Lampert, 2022).
+    """
+
+    def __init__(self, in_channels: int, out_channels: int, kernel_size: int = 3) -> None:
+        if kernel_size % 2 == 0:
+            raise InputError(f"AOLConv2d needs an odd kernel size, got {kernel_size}")
+        super().__init__(in_channels, out_channels, kernel_size, 1, kernel_size // 2)
+        nn.init.zeros_(self.weight)  # an orthogonal centre tap loses nothing to the rescaling
+        with torch.no_grad():
+            centre = nn.init.orthogonal_(torch.empty(out_channels, in_channels))
+            self.weight[:, :, self.padding, self.padding] = centre
+
+    def kernel(self) -> Tensor:
+        by_input = self.weight.transpose(0, 1)
+        gram = F.conv2d(by_input, by_input, padding=2 * self.padding)
+        return self.weight * (gram.abs().sum((1, 2, 3)) + 1e-12).rsqrt()[:, None, None]

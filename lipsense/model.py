@@ -1,0 +1,113 @@
+"""The model that is stored, run and certified: sensors, then reasoning."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lipsense.errors import InputError
+from lipsense.network import freeze, run
+from lipsense.reasoning.decision import Reasoner
+from lipsense.specification import LogitBounds
+from lipsense.threat import Domain
+
+CHUNK = 500  # samples in one pass through the network
+
+
+class Classifier(nn.Module):
+    """Raw inputs -> float64 class scores [batch, classes]. Train and eval mode are the same.
+
+    With a reasoner the scores are log marginals. Without one they are the network's outputs, or
+    the `columns` among them; a single logit z stands for the two scores (0, z).
+    `domain` is the range of every input feature. `settings` records how the model was made.
+    """
+
+    def __init__(
+        self,
+        network: nn.Module,
+        reasoner: Reasoner | None = None,
+        *,
+        input_shape: Sequence[int] | None = None,
+        domain: Domain = None,
+        classes: Sequence[str] | None = None,
+        columns: Sequence[int] | None = None,
+        settings: dict[str, Any] | None = None,
+    ) -> None:
+        super().__init__()
+        self.network, self.reasoner = freeze(network), reasoner
+        self.input_shape = None if input_shape is None else tuple(input_shape)
+        self.domain = None if domain is None else (float(domain[0]), float(domain[1]))
+        self.classes = None if classes is None else list(classes)
+        self.columns = None if columns is None else list(columns)
+        self.settings = settings or {}
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.decide(self.logits(x))
+
+    def logits(self, x: Tensor) -> Tensor:
+        """The sensors' outputs, as float64 [batch, sensors]."""
+        self._check_shape(x)
+        logits = torch.cat([run(self.network, part) for part in x.split(CHUNK)]).double()
+        expected = len(self.reasoner.kb.sensors) if self.reasoner else logits.shape[-1]
+        if logits.shape != (len(x), expected):
+            raise InputError(f"the network gives {list(logits.shape)}, not {[len(x), expected]}")
+        return logits
+
+    def decide(self, logits: Tensor) -> Tensor:
+        if self.reasoner:
+            return self.reasoner.scores(logits)
+        if self.columns is not None:
+            return logits[:, self.columns].double()
+        return nn.functional.pad(logits.double(), (int(logits.shape[1] == 1), 0))
+
+    def margins(self, bounds: LogitBounds, y: int, method: str | None) -> Tensor:
+        """[batch, classes - 1]: lower bounds on score[y] minus each other score."""
+        if self.reasoner:
+            return self.reasoner.margins(bounds, y, method or self.reasoner.best_method)
+        device = bounds.magnitude.device
+        readout = self.decide(torch.eye(bounds.sensors, device=device)).T
+        return bounds.lower(readout[y] - torch.cat([readout[:y], readout[y + 1 :]]))
+
+    def without_reasoning(self) -> "Classifier":
+        """The same sensors, deciding by the class sensors alone."""
+        plain = copy.copy(self)
+        if self.reasoner:
+            if self.reasoner.class_sensors is None:
+                raise InputError("some classes have no sensor, so only the rules can decide")
+            plain.reasoner, plain.columns = None, self.reasoner.class_sensors
+        return plain
+
+    def check_inputs(self, x: Tensor) -> None:
+        """Refuse inputs about which a certificate would say nothing."""
+        self._check_shape(x)
+        if not x.numel():
+            return
+        low, high = x.aminmax()
+        if not (low.isfinite() and high.isfinite()):
+            raise InputError("the inputs hold a NaN or an infinity")
+        if self.domain and (low < self.domain[0] or high > self.domain[1]):
+            raise InputError(
+                f"the inputs span [{low:g}, {high:g}], outside the model's range "
+                f"[{self.domain[0]:g}, {self.domain[1]:g}]"
+            )
+
+    def _check_shape(self, x: Tensor) -> None:
+        if not isinstance(x, Tensor) or x.dtype not in (torch.float32, torch.float64):
+            found = x.dtype if isinstance(x, Tensor) else type(x).__name__
+            within = f" in [{self.domain[0]:g}, {self.domain[1]:g}]" if self.domain else ""
+            raise InputError(f"inputs must be a float32 or float64 tensor{within}, got {found}")
+        if x.ndim < 2 or (self.input_shape and x.shape[1:] != self.input_shape):
+            shape = ", ".join(map(str, self.input_shape or ["..."]))
+            raise InputError(f"expected inputs of shape [batch, {shape}], got {list(x.shape)}")
+
+
+def as_classifier(model: nn.Module) -> Classifier:
+    if type(model) is not Classifier:
+        return Classifier(model)
+    if model._forward_hooks or model._forward_pre_hooks or "forward" in vars(model):
+        raise InputError("cannot bound Classifier: a hook may change what it computes")
+    frozen = copy.copy(model)  # freezing again catches layers that were swapped in or hooked
+    frozen._modules = {"network": freeze(model.network)}
+    return frozen

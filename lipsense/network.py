@@ -1,0 +1,150 @@
+"""Frozen networks: flat sequences of known layers, and the arithmetic in which they run."""
+
+import copy
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+
+from lipsense import layers
+from lipsense.errors import InputError
+from lipsense.layers.linear import filled
+
+# Every layer of a frozen network, with the constructor arguments that a model file stores.
+# Types match exactly, because a subclass may compute anything.
+SETTINGS: dict[type, tuple[str, ...]] = {
+    layers.Affine: (),
+    layers.GroupSort: ("size",),
+    layers.LinfDistance: ("in_features", "out_features"),
+    layers.Smoothed: ("sigma", "votes", "samples", "confidence"),
+    layers.SortNetLayer: ("in_features", "out_features", "keep", "k"),
+    nn.AdaptiveAvgPool2d: ("output_size",),
+    nn.AvgPool2d: (
+        "kernel_size",
+        "stride",
+        "padding",
+        "ceil_mode",
+        "count_include_pad",
+        "divisor_override",
+    ),
+    nn.Conv2d: (
+        "in_channels",
+        "out_channels",
+        "kernel_size",
+        "stride",
+        "padding",
+        "dilation",
+        "groups",
+        "padding_mode",
+    ),
+    nn.Flatten: ("start_dim", "end_dim"),
+    nn.Hardtanh: ("min_val", "max_val"),
+    nn.LeakyReLU: ("negative_slope",),
+    nn.Linear: ("in_features", "out_features"),
+    nn.MaxPool2d: ("kernel_size", "stride", "padding", "dilation", "ceil_mode"),
+    nn.PixelUnshuffle: ("downscale_factor",),
+    nn.ReLU: (),
+    nn.Sigmoid: (),
+    nn.Tanh: (),
+    nn.Unflatten: ("dim", "unflattened_size"),
+}
+_CONSTRAINED = {
+    layers.AOLConv2d,
+    layers.OrthogonalConv2d,
+    layers.OrthogonalLinear,
+    layers.RowL1Linear,
+}
+_IDENTITIES = {nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Identity}
+# Layers that only move, pick or clip values lose nothing in float32.
+LOSSLESS = {layers.GroupSort, nn.Flatten, nn.MaxPool2d, nn.PixelUnshuffle, nn.ReLU, nn.Unflatten}
+
+
+def settings_of(layer: nn.Module, kind: type | None = None) -> dict[str, object]:
+    return {name: getattr(layer, name) for name in SETTINGS[kind or type(layer)]}
+
+
+def _batch_norm(layer: nn.BatchNorm1d | nn.BatchNorm2d) -> layers.Affine:
+    if layer.running_mean is None or layer.running_var is None:
+        raise InputError(f"cannot bound {type(layer).__name__} without running statistics")
+    scale = (layer.running_var.double() + layer.eps).rsqrt()
+    scale = scale if layer.weight is None else scale * layer.weight
+    shift = -layer.running_mean * scale
+    return layers.Affine(scale, shift if layer.bias is None else shift + layer.bias)
+
+
+def _primitives(module: nn.Module) -> list[nn.Module]:
+    kind = parametrize.type_before_parametrizations(module)
+    if module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module):
+        raise InputError(f"cannot bound {kind.__name__}: a hook may change what it computes")
+    if isinstance(module, nn.Sequential) and kind.forward is nn.Sequential.forward:
+        return [layer for child in module for layer in _primitives(child)]
+    if kind in _IDENTITIES:
+        return []
+    if isinstance(module, nn.Linear | nn.Conv2d) and kind in SETTINGS:
+        if parametrize.is_parametrized(module):  # in train mode, reading a weight may update it
+            module = copy.deepcopy(module).eval()
+        return [
+            filled(kind(**settings_of(module, kind), device="meta"), module.weight, module.bias)
+        ]
+    if isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d) and kind.__module__.startswith("torch."):
+        return [_batch_norm(module)]
+    if kind in _CONSTRAINED:
+        return [module.plain()]  # type: ignore[operator]
+    if kind is layers.MaxMin:
+        return [layers.GroupSort(2)]
+    if isinstance(module, nn.Hardtanh) and kind is nn.ReLU6:
+        return [nn.Hardtanh(module.min_val, module.max_val)]
+    if isinstance(module, layers.Smoothed) and kind is layers.Smoothed:
+        return [layers.Smoothed(freeze(module.base), **settings_of(module))]  # type: ignore[arg-type]
+    if type(module) not in SETTINGS or getattr(module, "return_indices", False):
+        raise InputError(
+            f"cannot bound the layer {kind.__name__}; a network must be an "
+            "nn.Sequential of the layers in docs/guarantee.md"
+        )
+    return [kind(**settings_of(module)) if getattr(module, "inplace", False) else module]
+
+
+def freeze(module: nn.Module) -> nn.Sequential:
+    """The function that `module` computes in eval mode, as plain layers that share its weights."""
+    device = next((tensor.device.type for tensor in module.parameters()), "cpu")
+    with torch.no_grad(), torch.autocast(device, enabled=False):
+        return nn.Sequential(*_primitives(module))
+
+
+def run_layer(layer: nn.Module, x: Tensor) -> Tensor:
+    """The layer as it is certified: distances in their weights' dtype, other sums in float64."""
+    if isinstance(layer, layers.LinfDistance):
+        return layer.exact(x)
+    if type(layer) in LOSSLESS or isinstance(layer, layers.Smoothed):
+        return layer(x)
+    if isinstance(layer, nn.Linear | nn.Conv2d):
+        bias = None if layer.bias is None else layer.bias.double()
+        return apply_linear(layer, x.double(), layer.weight.double(), bias)
+    return layer(x.double())
+
+
+def apply_linear(layer: nn.Module, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """A dense or convolutional layer with other weights."""
+    if isinstance(layer, nn.Conv2d):
+        return layer._conv_forward(x, weight, bias)
+    return nn.functional.linear(x, weight, bias)
+
+
+def run(network: nn.Sequential, x: Tensor) -> Tensor:
+    for layer in network:
+        x = run_layer(layer, x)
+    return x
+
+
+def run_surrogate(network: nn.Sequential, x: Tensor, p: float) -> Tensor:
+    """Nearly `run`, but quicker, and with gradients that suit an attack."""
+    for layer in network:
+        if isinstance(layer, layers.LinfDistance):
+            x = layer.surrogate(x, p)
+        elif isinstance(layer, layers.Smoothed):
+            x = layer.surrogate(x)
+        elif isinstance(layer, nn.Linear | nn.Conv2d):
+            x = layer(x.to(layer.weight.dtype))
+        else:
+            x = layer(x)
+    return x

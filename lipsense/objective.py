@@ -1,0 +1,33 @@
+"""Gives a backend the margins to raise, so that it trains through rules that it never sees."""
+
+import torch
+from torch import Tensor
+
+from lipsense.reasoning.decision import Reasoner
+from lipsense.specification import Goal
+
+
+class Objective:
+    """Margins through the reasoner and, where they differ, between the class sensors alone."""
+
+    def __init__(self, reasoner: Reasoner, device: torch.device) -> None:
+        self.reasoner, count = reasoner, len(reasoner.class_atoms)
+        zero = torch.zeros(1, len(reasoner.kb.sensors), device=device)
+        self.truth = reasoner.linearise(zero)[0][0].float()
+        self.rivals = (torch.arange(count)[:, None] + torch.arange(1, count)).to(device) % count
+        self.plain = None
+        if reasoner.class_sensors is not None:
+            plain = torch.eye(zero.shape[1], device=device)[reasoner.class_sensors]
+            self.plain = None if torch.equal(plain, self.truth) else plain
+
+    def __call__(self, labels: Tensor, logits: Tensor) -> Goal:
+        slopes, offsets = self.reasoner.linearise(logits)
+        rows, rivals = torch.arange(len(labels), device=labels.device), self.rivals[labels]
+        matrix = slopes[rows, labels, None] - slopes[rows[:, None], rivals]
+        offset = offsets[rows, labels, None] - offsets[rows[:, None], rivals]
+        scale = 2 / matrix.abs().sum(2).clamp_min(2)
+        matrix, offset = (matrix * scale[..., None]).float(), (offset * scale).float()
+        if self.plain is not None:
+            matrix = torch.cat([matrix, self.plain[labels, None] - self.plain[rivals]], 1)
+            offset = torch.cat([offset, torch.zeros_like(offset)], 1)
+        return Goal(matrix, offset, self.truth[labels], rivals.shape[1])

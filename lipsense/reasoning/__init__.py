@@ -1,0 +1,1 @@
+"""Markov logic over sensor logits. Nothing here sees a network."""

@@ -1,0 +1,68 @@
+"""What sensing and reasoning say to each other: linear functions C . z of the logits."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+ROUNDOFF = 2.0**-52  # twice float64's unit roundoff
+
+
+class LogitBounds(ABC):
+    """The logits z [batch, sensors] that a sensor can give anywhere inside the threat."""
+
+    sensors: int
+    magnitude: Tensor  # float64 [batch], at least every |z|; it sizes rounding allowances
+
+    @abstractmethod
+    def lower(self, matrix: Tensor) -> Tensor:
+        """Lower bounds [batch, m] on matrix . z, for a float64 matrix [m, sensors]."""
+
+    def box(self) -> tuple[Tensor, Tensor]:
+        identity = torch.eye(self.sensors, dtype=torch.float64, device=self.magnitude.device)
+        lower, negated = self.lower(torch.cat([identity, -identity])).chunk(2, 1)
+        return lower, -negated
+
+
+class Box(LogitBounds):
+    """Each logit has an interval of its own."""
+
+    def __init__(self, lower: Tensor, upper: Tensor) -> None:
+        self.ends = lower.double(), upper.double()
+        self.sensors = lower.shape[1]
+        self.magnitude = torch.maximum(self.ends[0].abs(), self.ends[1].abs()).amax(1)
+
+    def lower(self, matrix: Tensor) -> Tensor:
+        least = self.ends[0] @ matrix.clamp_min(0).T + self.ends[1] @ matrix.clamp_max(0).T
+        size = self.magnitude[:, None] * matrix.abs().sum(1)
+        return least - size * ((self.sensors + 2) * ROUNDOFF)
+
+    def box(self) -> tuple[Tensor, Tensor]:
+        return self.ends
+
+
+@dataclass(frozen=True)
+class Goal:
+    """What a training batch should make large: the margins matrix . z + offset.
+
+    A margin is the true class against one rival. Margins come in views, one for each way of
+    deciding (with and without reasoning), and are scaled like the difference of two logits.
+    """
+
+    matrix: Tensor  # [batch, views * rivals, sensors]
+    offset: Tensor  # [batch, views * rivals]
+    truth: Tensor  # [batch, sensors]: the probability of each sensor's atom, given the class
+    rivals: int
+
+    def margins(self, logits: Tensor) -> Tensor:
+        return (self.matrix * logits[:, None]).sum(2) + self.offset
+
+    def worst(self, margins: Tensor) -> Tensor:
+        """[batch, views]: the margin against the closest rival."""
+        return margins.unflatten(1, (-1, self.rivals)).amin(2)
+
+    def cross_entropy(self, margins: Tensor) -> Tensor:
+        """The mean cross-entropy of class scores that have these margins."""
+        rivals = (-margins).unflatten(1, (-1, self.rivals)).logsumexp(2)
+        return torch.nn.functional.softplus(rivals).mean()

@@ -1,0 +1,53 @@
+"""The set of inputs that an attacker may choose from."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from lipsense.errors import InputError
+
+NORMS = {"linf": math.inf, "l2": 2.0}
+Domain = tuple[float, float] | None
+
+
+def check_budget(norm: str, eps: float) -> None:
+    if norm not in NORMS:
+        raise InputError(f"norm must be 'linf' or 'l2', got {norm!r}")
+    if not 0 <= eps < math.inf:
+        raise InputError(f"eps must be finite and not negative, got {eps}")
+
+
+def per_sample(values: Tensor, like: Tensor) -> Tensor:
+    """Shape one value a sample so that it broadcasts over `like`."""
+    return values.reshape(-1, *[1] * (like.ndim - 1))
+
+
+def clip(x: Tensor, domain: Domain) -> Tensor:
+    return x if domain is None else x.clamp(*domain)
+
+
+def enclosing_box(x: Tensor, eps: Tensor, domain: Domain) -> tuple[Tensor, Tensor]:
+    """A float64 box around every input within eps[b] of x[b], in either norm.
+
+    Rounding is monotone, so the rounded ends still enclose every float64 inside the exact ones.
+    """
+    centre, reach = x.double(), per_sample(eps, x)
+    if domain is not None:  # an end such as 0.1 admits its float32 neighbour too
+        low, high = torch.tensor(domain, dtype=torch.float32, device="cpu").tolist()
+        domain = min(low, domain[0]), max(high, domain[1])
+    return clip(centre - reach, domain), clip(centre + reach, domain)
+
+
+def project(point: Tensor, x: Tensor, norm: str, eps: float, domain: Domain) -> Tensor:
+    """Pull `point` into the ball around x and the domain. Rounding never leaves it outside."""
+    centre = x.double()
+    delta, eps = point.double() - centre, eps * (1 - 2.0**-40)
+    if norm == "linf":
+        delta = delta.clamp(-eps, eps)
+    else:
+        length = per_sample(delta.flatten(1).norm(dim=1), delta)
+        delta = delta * (eps / length.clamp_min(1e-300)).clamp_max(1)
+    rounded = (centre + delta).to(x.dtype)
+    overshot = (rounded.double() - centre).abs() > delta.abs()
+    return clip(rounded.nextafter(x).where(overshot, rounded), domain)

@@ -1,0 +1,94 @@
+"""The training loop that every backend shares."""
+
+import functools
+import math
+import time
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from lipsense.backends import Backend, Task
+from lipsense.data import Dataset
+from lipsense.errors import InputError
+from lipsense.model import Classifier
+from lipsense.objective import Objective
+from lipsense.reasoning.decision import Reasoner
+
+_STATISTICS_SAMPLES = 4000
+
+
+def task_for(data: Dataset, reasoner: Reasoner, norm: str, eps: float, preset: str) -> Task:
+    std, mean = torch.std_mean(data.train.x)
+    shape, sensors = tuple(data.train.x.shape[1:]), len(reasoner.kb.sensors)
+    return Task(shape, sensors, norm, eps, preset, data.domain, mean.item(), std.item() or 1.0)
+
+
+def assemble(backend: Backend, data: Dataset, reasoner: Reasoner, samples: int) -> Classifier:
+    """The backend's sensors as they stand, frozen and joined to the reasoner."""
+    device = next(backend.parameters()).device
+    x = data.augment(data.train.x[data.train.spread_sample(samples)].to(device))
+    task = backend.task
+    return Classifier(
+        backend.eval().finish(x),
+        reasoner,
+        input_shape=task.input_shape,
+        domain=task.domain,
+        classes=data.classes,
+        settings={
+            "dataset": data.name,
+            "norm": task.norm,
+            "eps": task.eps,
+            "preset": task.preset,
+            "certifier": backend.certifier,
+        },
+    ).eval()
+
+
+def _batches(count: int, size: int) -> Iterator[Tensor]:
+    """Shuffled epochs without end, in batches of nearly one size: batch means need that."""
+    while True:
+        yield from torch.randperm(count).tensor_split(max(1, round(count / size)))
+
+
+def train(
+    backend: Backend,
+    data: Dataset,
+    reasoner: Reasoner,
+    *,
+    epochs: float | None = None,
+    seconds: float | None = None,
+    label: str = "train",
+) -> Classifier:
+    """Train on the backend's device for its recipe's length, or for `epochs` or `seconds`."""
+    recipe, device = backend.recipe, next(backend.parameters()).device
+    samples = recipe.samples if epochs is None else epochs * len(data.train)
+    images, labels = data.train.x.to(device), data.train.y.to(device)
+    objective = Objective(reasoner, device)
+    optimiser = torch.optim.Adam(backend.parameters(), betas=recipe.betas, eps=1e-10, fused=True)
+    backend.train()
+    seen, progress, start = 0, 0.0, time.perf_counter()
+    shape = "{desc} {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
+    with tqdm(total=1.0, desc=label, bar_format=shape, disable=None) as bar:
+        for rows in _batches(len(labels), recipe.batch_size):
+            rate = recipe.learning_rate * (1 + math.cos(math.pi * progress)) / 2
+            optimiser.param_groups[0]["lr"] = rate
+            goal_at = functools.partial(objective, labels[rows])
+            loss = backend.loss(data.augment(images[rows]), goal_at, progress)
+            if not loss.isfinite():
+                raise InputError(f"training diverged at {progress:.0%}: the loss is {loss.item()}")
+            optimiser.zero_grad()
+            loss.backward()
+            if recipe.clip is not None:
+                torch.nn.utils.clip_grad_norm_(backend.parameters(), recipe.clip)
+            optimiser.step()
+            seen += len(rows)
+            progress = (time.perf_counter() - start) / seconds if seconds else seen / samples
+            bar.set_postfix_str(f"loss {loss.item():.3f}", refresh=False)
+            bar.update(min(progress, 1.0) - bar.n)
+            if progress >= 1:
+                break
+    model = assemble(backend, data, reasoner, _STATISTICS_SAMPLES)
+    model.settings |= {"epochs": seen / len(labels), "train_seconds": time.perf_counter() - start}
+    return model

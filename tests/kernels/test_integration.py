@@ -1,0 +1,148 @@
+"""How the kernels sit in torch: registration, errors, threads, memory, streams and compilers."""
+
+import math
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+import torch
+
+import lipkernels as lk
+from emulation import kernel_names
+from lipkernels import cuda
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+
+
+def python(code, **environment):
+    command = [sys.executable, "-c", textwrap.dedent(code)]
+    return subprocess.check_output(command, text=True, env=os.environ | environment).split()
+
+
+def test_operators_meet_torchs_contract():
+    x, w = torch.randn(5, 6, requires_grad=True), torch.randn(3, 6, requires_grad=True)
+    upper, ops = (x + 1).detach().requires_grad_(), torch.ops.lipkernels
+    blocks = torch.randn(4, 2, 3, requires_grad=True)
+    for operator, arguments in [
+        (ops.distance, (x, w, 8.0, None)),
+        (ops.distance, (x, w, math.inf, None)),
+        (ops.interval, (x, upper, w)),
+        (ops.ranked_sum, (x, upper, w, torch.tensor([0.7, 0.3]))),
+        (ops.permute_groups, (blocks.detach(), blocks, False)),
+    ]:
+        assert set(torch.library.opcheck(operator, arguments).values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize(
+    ("call", "cause"),
+    [
+        (lambda x: lk.distance(x, x, 3), "power of two"),
+        (lambda x: lk.distance(x, x[:, :2]), r"\[4, 3\] and \[4, 2\]"),
+        (lambda x: lk.distance(x[0], x), r"\[batch, in\]"),
+        (lambda x: lk.distance(x, x.double()), "dtype"),
+        (lambda x: lk.distance(x.long(), x.long()), "floating"),
+        (lambda x: lk.distance(x[:, :0], x[:, :0]), "at least one"),
+        (lambda x: lk.distance(x, x, 8, mask=x > 0), "mask"),
+        (lambda x: lk.distance_interval(x + 1, x, x), "lower <= upper"),
+        (lambda x: lk.topk_distance(x, x, [0.25] * 4), "1 to 3"),
+        (lambda x: lk.topk_distance(x, x, [-1.0]), "negative"),
+        (lambda x: lk.group_sort(x, 2), "do not divide"),
+    ],
+)
+def test_bad_arguments_name_their_cause(call, cause):
+    with pytest.raises(ValueError, match=cause):
+        call(torch.randn(4, 3))
+
+
+def test_threads_follow_torch_and_leave_it_alone():
+    assert python(
+        """
+        import torch, lipkernels
+        from lipkernels.cpu import panels
+        x = torch.randn(70, 90, requires_grad=True)
+        results = []
+        for count in 1, 3:
+            torch.set_num_threads(count)
+            y = lipkernels.distance(x, x[:50] * 2, 8)
+            results.append([y, *torch.autograd.grad(y.sum(), x)])
+            print(panels.threads(), torch.get_num_threads())
+        print(all(map(torch.equal, *results)))
+    """,
+        NUMBA_NUM_THREADS="4",
+    ) == ["1", "1", "3", "3", "True"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="ru_maxrss is in kB on Linux only")
+def test_memory_stays_linear():
+    """One tensor of every pair would take 54 GB here, and 4 GB in the float64 case."""
+    (grown,) = python("""
+        import resource, torch, lipkernels
+        def work(batch, width, dtype):
+            x, w = (torch.randn(n, width, dtype=dtype, requires_grad=True) for n in (batch, width))
+            lipkernels.distance(x, w, 2).sum().backward()
+            if dtype == torch.float32:
+                lipkernels.distance(x, w).sum().backward()
+                lipkernels.distance_interval(x, x + 1, w)
+            return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        before = work(2, 2, torch.float32)
+        work(128, 2048, torch.float64)
+        print(work(512, 5120, torch.float32) - before)
+    """)
+    assert int(grown) < 1_000_000
+
+
+@pytest.mark.skipif(os.uname().machine != "x86_64", reason="names an x86 processor")
+def test_the_narrow_tile_for_processors_without_avx512():
+    tests = Path(__file__).with_name("test_operators.py")
+    narrow = {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": "+sse2"}
+    output = python(
+        f"""
+        import pytest
+        from lipkernels.cpu import tile
+        print(tile.LANES, pytest.main([{str(tests)!r}, "-qk", "numba", "-p", "no:cacheprovider"]).value)
+    """,
+        **narrow,
+    )
+    assert output[-2:] == ["8", "0"]
+
+
+PROGRAMS = [
+    *(cuda.distance_program(p) for p in (2, 8, 64, 1024, math.inf)),
+    *(cuda.ranked_program(k) for k in (1, 10, 32)),
+    *(cuda.groups_program(size) for size in (2, 32)),
+]
+
+
+@pytest.mark.parametrize("architecture", ["75", "90"])
+@pytest.mark.parametrize("program", PROGRAMS, ids=lambda p: "{}={}".format(*p.constant))
+def test_nvrtc_compiles_every_kernel(program, architecture):
+    nvrtc = pytest.importorskip("cupy_backends.cuda.libs.nvrtc")
+    handle = nvrtc.createProgram(program.source, program.file, [], [])
+    try:
+        nvrtc.compileProgram(handle, [*cuda.runtime.OPTIONS, f"-arch=sm_{architecture}"])
+    except nvrtc.NVRTCError:
+        pytest.fail(nvrtc.getProgramLog(handle))
+    names = kernel_names(program)
+    assert names
+    assert all(name.encode() in nvrtc.getCUBIN(handle) for name in names)
+
+
+@needs_gpu
+@pytest.mark.parametrize("index", range(max(1, torch.cuda.device_count())))
+def test_kernels_run_on_the_tensors_device_and_torchs_stream(index):
+    pytest.importorskip("cupy")
+    x, w = torch.randn(300, 200), torch.randn(100, 200)
+    device = torch.device("cuda", index)
+    late, there, weights = torch.zeros(300, 200, device=device), x.to(device), w.to(device)
+    lk.distance(late, weights)
+    torch.cuda.synchronize(device)
+    side = torch.cuda.Stream(device)
+    with torch.cuda.stream(side):
+        torch.cuda._sleep(200_000_000)  # on any other stream the kernel would read zeros
+        y = lk.distance(late.copy_(there), weights)
+    side.synchronize()
+    assert torch.equal(y.cpu(), lk.distance(x, w))
+    assert torch.equal(lk.distance(there, weights), y)  # while another device is current

@@ -1,0 +1,105 @@
+"""One contract for every backend, on briefly trained models."""
+
+import functools
+
+import pytest
+import torch
+
+import lipsense
+from lipsense import backends, bounds, training
+from lipsense.rules import reasoner_for
+from lipsense.threat import project
+
+CASES = [(name, "linf") for name in backends.BACKENDS if name != "cnn-smoothing"]
+CASES += [("groupsort", "l2"), ("cnn-ibp", "l2"), ("cnn-smoothing", "l2")]
+EPS = {"linf": 0.1, "l2": 0.5}
+EPOCHS = {"cnn-cap": 0.2, "groupsort": 8}
+
+
+@pytest.fixture(scope="module")
+def trained(digits):
+    @functools.cache
+    def train(name, norm):
+        torch.manual_seed(0)
+        reasoner = reasoner_for(digits.classes, digits.rules)
+        task = training.task_for(digits, reasoner, norm, EPS[norm], "quick")
+        backend = backends.create(name, task)
+        return training.train(backend, digits, reasoner, epochs=EPOCHS.get(name, 4))
+
+    return train
+
+
+@pytest.fixture(params=CASES, ids="-".join)
+def case(request, trained):
+    name, norm = request.param
+    if name in ("cnn-ibp", "cnn-crown-ibp", "cnn-cap"):
+        request.getfixturevalue("lirpa")
+    return trained(name, norm), norm, EPS[norm]
+
+
+@torch.no_grad()
+def test_bounds_contain_sampled_and_attacked_outputs(case, digits):
+    model, norm, eps = case
+    test = digits.test[::25]
+    engine = bounds.create(
+        model.settings["certifier"], model.network, test.x[:1], norm, model.domain
+    )
+    prepared = engine.prepare(test.x, model.logits(test.x))
+    lower, upper = engine.bounds(prepared, torch.full((len(test),), eps).double()).box()
+    points = [
+        project(test.x + torch.randn_like(test.x), test.x, norm, eps, model.domain)
+        for _ in range(3)
+    ]
+    points.append(lipsense.pgd(model, test.x, test.y, norm, eps, steps=10, restarts=2)[0])
+    for point in points:
+        logits = model.logits(point)
+        if engine.confidence:  # the model's own vote is a noisy estimate, and saturates
+            lower, upper = lower.clamp_max(2), upper.clamp_min(-2)
+        assert ((lower <= logits) & (logits <= upper)).all()
+
+
+def test_it_learns_and_the_full_attack_breaks_no_certificate(case, digits):
+    model, norm, eps = case
+    test = digits.test[::10]
+    cert = lipsense.certify(model, test.x, norm, eps, search=False)
+    assert (cert.prediction == test.y).float().mean() > 0.55
+    assert (cert.certified & (cert.prediction == test.y)).float().mean() > 0.15
+    proven = test.x[cert.certified][:25]
+    assert not lipsense.pgd(model, proven, model(proven).argmax(1), norm, eps, restarts=2)[1].any()
+
+
+def test_saving_and_loading_change_nothing(case, digits, tmp_path):
+    model, norm, eps = case
+    x = digits.test.x[::100]
+    lipsense.save(model, tmp_path / "model.safetensors")
+    loaded = lipsense.load(tmp_path / "model.safetensors")
+    before, after = (lipsense.certify(m, x, norm, eps) for m in (model, loaded))
+    assert torch.equal(before.radius, after.radius)
+    assert torch.equal(model(x), loaded.train()(x))
+    assert loaded.settings == model.settings
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize(
+    ("name", "norm"),
+    [("linf-dist", "linf"), ("sortnet", "linf"), ("groupsort", "l2"), ("cnn-ibp", "linf")],
+)
+def test_foolbox_breaks_no_certificate_and_does_not_beat_our_attack(
+    request, trained, digits, name, norm
+):
+    foolbox = pytest.importorskip("foolbox")
+    if name == "cnn-ibp":
+        request.getfixturevalue("lirpa")
+    model, test, eps = trained(name, norm), digits.test[::5], 1.5 * EPS[norm]
+    attack = {"linf": foolbox.attacks.LinfPGD, "l2": foolbox.attacks.L2PGD}[norm](
+        steps=50, rel_stepsize=0.1
+    )
+    wrapped = foolbox.PyTorchModel(model, bounds=(0, 1), device="cpu")
+    theirs = attack(wrapped, test.x, test.y, epsilons=eps)[2]
+    cert = lipsense.certify(
+        model, test.x, norm, eps * 1.0001, search=False
+    )  # Foolbox rounds outward
+    ours = lipsense.pgd(model, test.x, test.y, norm, eps)[1]
+    assert (theirs & (cert.prediction == test.y)).any()
+    assert not (theirs & cert.certified & (cert.prediction == test.y)).any()
+    assert theirs.float().mean() <= ours.float().mean() + 0.01
