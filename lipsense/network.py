@@ -76,7 +76,7 @@ def _primitives(module: nn.Module) -> list[nn.Module]:
     kind = parametrize.type_before_parametrizations(module)
     if module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module):
         raise InputError(f"cannot bound {kind.__name__}: a hook may change what it computes")
-    if isinstance(module, nn.Sequential) and kind.forward is nn.Sequential.forward:
+    if isinstance(module, nn.Sequential) and type(module).forward is nn.Sequential.forward:
         return [layer for child in module for layer in _primitives(child)]
     if kind in _IDENTITIES:
         return []

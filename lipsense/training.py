@@ -28,7 +28,7 @@ def task_for(data: Dataset, reasoner: Reasoner, norm: str, eps: float, preset: s
 def assemble(backend: Backend, data: Dataset, reasoner: Reasoner, samples: int) -> Classifier:
     """The backend's sensors as they stand, frozen and joined to the reasoner."""
     device = next(backend.parameters()).device
-    x = data.augment(data.train.x[data.train.spread_sample(samples)].to(device))
+    x = data.augment(data.train.x[torch.randperm(len(data.train))[:samples]].to(device))
     task = backend.task
     return Classifier(
         backend.eval().finish(x),

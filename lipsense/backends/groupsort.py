@@ -56,7 +56,7 @@ class GroupSortNet(Backend):
     def loss(self, x: Tensor, goal_at: GoalAt, progress: float) -> Tensor:
         logits = self.network(x)
         goal = goal_at(logits)
-        rows = goal.matrix @ self.network[-1].weight
+        rows = goal.matrix @ self.network[-1].get_parameter("weight")
         constants = rows.norm(2 if self.task.norm == "l2" else 1, dim=2) / self.task.std
         radii = goal.margins(logits) / (constants + 1e-9)
         # A rival that is already close is charged less, so hopeless samples do not rule the loss.

@@ -33,6 +33,7 @@ class DistanceBackend(Backend):
                 layer.weight.data.fill_diagonal_(_IDENTITY)
         network = nn.Sequential(nn.Flatten(), Affine.normalise(task.mean, task.std), *stack, *tail)
         super().__init__(task, network, "interval", recipe)
+        self.width = widths[-1]
 
     def layer(self, depth: int, inputs: int, outputs: int) -> LinfDistance:
         return LinfDistance(inputs, outputs)

@@ -29,7 +29,7 @@ class SortNetWithHead(_Subsampled):
     def __init__(self, task: Task) -> None:
         super().__init__(task, None)
         self.depth = len(self.network)
-        hidden = nn.Linear(self.network[-1].out_features, _HEAD_WIDTH)
+        hidden = nn.Linear(self.width, _HEAD_WIDTH)
         last = nn.Linear(_HEAD_WIDTH, task.sensors)
         nn.init.normal_(hidden.weight, 0, 0.3)
         self.network.extend([Affine(_HEAD_SCALE), hidden, nn.Tanh(), Affine(5 * _HEAD_SCALE), last])
@@ -46,5 +46,5 @@ class SortNetWithHead(_Subsampled):
         for layer in head:
             lower, upper = propagate(layer, lower, upper)
         centre, spread = ((lower + upper) / 2).float(), ((upper - lower) / 2).float()
-        loss = ((goal.matrix @ last.weight).abs() * spread[:, None]).sum(2)
+        loss = ((goal.matrix @ last.get_parameter("weight")).abs() * spread[:, None]).sum(2)
         return goal.cross_entropy(goal.margins(last(centre)) - loss)

@@ -78,7 +78,7 @@ def lower(network: nn.Sequential, example: Tensor) -> nn.Sequential:
         last = result[-1] if result else None
         if isinstance(layer, layers.Affine) and isinstance(last, nn.Linear | nn.Conv2d):
             weight = (last.weight.movedim(0, -1) * layer.scale).movedim(-1, 0)
-            filled(last, weight, last.bias * layer.scale + layer.shift)
+            filled(last, weight, last.get_parameter("bias") * layer.scale + layer.shift)
         else:
             result += _rewrite(layer, x)
         x = run_layer(layer, x)

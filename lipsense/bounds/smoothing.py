@@ -32,8 +32,8 @@ class Smoothing(Certifier):
         self.risk = (1 - layer.confidence) / (2 * layer.count(example, 1, seed=0).shape[1])
         if layer.samples <= -math.log2(self.risk):
             raise InputError(
-                f"{layer.samples} samples cannot certify anything at confidence {layer.confidence}: "
-                f"even a unanimous vote needs {math.floor(-math.log2(self.risk)) + 1} of them"
+                f"{layer.samples} samples cannot certify anything at confidence {layer.confidence}:"
+                f" even a unanimous vote needs {math.floor(-math.log2(self.risk)) + 1} of them"
             )
         # An l-infinity ball of radius eps lies inside the l2 ball of radius eps * sqrt(inputs).
         self.slope = (math.sqrt(example.numel()) if norm == "linf" else 1) / layer.sigma

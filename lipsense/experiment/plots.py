@@ -17,7 +17,7 @@ def _label(row: Row, varying: Sequence[str]) -> str:
         "reasoning": f"{row['reasoning']} bounds" if row["reasoning"] else "no reasoning",
         "eps": f"ε = {show_budget(row['eps'])}",
     }
-    return ", ".join(words.get(key, row[key]) for key in varying)
+    return ", ".join((row | words)[key] for key in varying)
 
 
 def radius_plots(

@@ -5,6 +5,7 @@ import itertools
 import math
 import re
 from dataclasses import dataclass, field
+from typing import cast
 
 import lark
 from lark import Token, Tree
@@ -160,7 +161,7 @@ def parse(text: str, source: str = "rules") -> Program:
         raise InputError(f"{source} is longer than {MAX_CHARACTERS} characters")
     text = "\n".join(text.removeprefix("\ufeff").splitlines())
     try:
-        statements: list[Tree] = _grammar().parse(text, start="start").children
+        statements = cast(list[Tree], _grammar().parse(text, start="start").children)
     except lark.UnexpectedInput as error:
         raise _syntax_error(error, text, source) from None
     reader = _Reader(source)

@@ -102,7 +102,8 @@ def test_the_narrow_tile_for_processors_without_avx512():
         f"""
         import pytest
         from lipkernels.cpu import tile
-        print(tile.LANES, pytest.main([{str(tests)!r}, "-qk", "numba", "-p", "no:cacheprovider"]).value)
+        status = pytest.main([{str(tests)!r}, "-qk", "numba", "-p", "no:cacheprovider"])
+        print(tile.LANES, status.value)
     """,
         **narrow,
     )

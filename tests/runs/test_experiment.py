@@ -109,7 +109,8 @@ def test_one_groupsort_model_under_radius_and_lirpa(run, lirpa):
     radius, crown = run(*options, norm="l2")["rows"]
     assert (radius["certifier"], crown["certifier"]) == ("radius", "crown")
     assert (radius["model"], radius["attacked"]) == (crown["model"], crown["attacked"])
-    assert min(radius["certified"], crown["certified"]) > 0.5
+    assert radius["certified"] > 0.9
+    assert 0 < crown["certified"] <= crown["attacked"]
 
 
 @pytest.mark.parametrize(

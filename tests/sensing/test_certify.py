@@ -209,5 +209,5 @@ def test_clopper_pearson_covers_by_enumeration():
 
 
 def test_five_samples_say_why_they_certify_nothing():
-    with pytest.raises(InputError, match="5 samples cannot certify anything .* needs 11"):
+    with pytest.raises(InputError, match=r"5 samples cannot certify anything .* needs 11"):
         certify(layers.Smoothed(linear([1.0]), 0.5, samples=5), torch.ones(1, 1), "l2")

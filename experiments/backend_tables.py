@@ -1,0 +1,58 @@
+"""Every backend on MNIST and CIFAR-10, in both norms, with equal training time.
+
+These are the layouts of Tables 1 to 4 of the Lipschitz sensing-reasoning paper. Run the same
+command again to resume.
+"""
+
+import argparse
+import itertools
+from pathlib import Path
+
+from lipsense.cli import plain_errors
+from lipsense.experiment.settings import Settings, count, positive
+
+BACKENDS = "linf-dist sortnet groupsort cnn-ibp cnn-crown-ibp cnn-cap cnn-smoothing".split()  # noqa: SIM905
+SLOW = {"cnn-cap", "cnn-smoothing"}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--data-dir", type=Path, default=Path("data"), help="torchvision's root")
+    add("--cifar", default="cifar10", help="cifar10, or a folder of its images")
+    add("--seconds", type=positive, default=20, help="training time for each model")
+    add("--limit", type=count, default=1000, help="test images; slow certifiers get a fifth")
+    add("--out", type=Path, default=Path("runs/backend-tables"))
+    options = parser.parse_args()
+
+    from lipsense.data import load_dataset
+    from lipsense.experiment import runner, tables
+    from lipsense.files import write_atomically
+
+    report = []
+    for dataset, budgets in ("mnist", [0.1, 0.25]), (options.cifar, [2 / 255, 8 / 255]):
+        data = load_dataset(dataset, options.data_dir)
+        rows: dict[str, list[tables.Row]] = {"linf": [], "l2": []}
+        for norm, name in itertools.product(rows, BACKENDS):
+            settings = Settings(
+                norm,
+                dataset,
+                backend=[name],
+                eps=budgets,
+                reasoning=["exact"],
+                seconds=options.seconds,
+                limit=max(1, options.limit // 5) if name in SLOW else options.limit,
+                out=options.out / data.name / norm / name,
+            )
+            rows[norm] += runner.Experiment(settings, data).run().rows
+        for norm, found in rows.items():
+            found.sort(key=lambda row: row["eps"])
+            report.append(f"### {data.name}, {norm}\n\n{tables.markdown(found)}")
+            write_atomically(options.out / f"{data.name}-{norm}.tex", tables.latex(found).encode())
+    write_atomically(options.out / "tables.md", "\n".join(report).encode())
+    print("\n".join(report))
+
+
+if __name__ == "__main__":
+    with plain_errors():
+        main()
