@@ -58,6 +58,7 @@ def _margins(
     return model.margins(certifier.bounds(prepared[rows], eps), y, method)
 
 
+@torch.inference_mode(False)  # auto_LiRPA needs ordinary tensors
 @torch.no_grad()
 def certify(
     model: nn.Module,
@@ -78,6 +79,7 @@ def certify(
     check_budget(norm, eps := float(eps))
     model = as_classifier(model)
     model.check_inputs(x)
+    x = x.clone() if x.is_inference() else x
     if not all(bool(tensor.isfinite().all()) for tensor in model.state_dict().values()):
         raise InputError("the model's weights hold a NaN or an infinity")
     if reasoning is not None:
@@ -85,9 +87,9 @@ def certify(
     method = (reasoning or model.reasoner.best_method) if model.reasoner else None
     name = certifier or default_certifier(model, norm)
     example = x[:1] if len(x) else x.new_zeros(1, *x.shape[1:])
+    logits = model.logits(x)
     engine = bounds.create(name, model.network, example, norm, model.domain)
 
-    logits = model.logits(x)
     scores = model.decide(logits)
     prediction, sane = scores.argmax(1), scores.isfinite().all(1) & logits.isfinite().all(1)
     prepared = engine.prepare(x, logits)

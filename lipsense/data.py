@@ -14,6 +14,7 @@ from lipsense.errors import InputError
 _DIGITS = [str(digit) for digit in range(10)]
 _CIFAR10 = "airplane automobile bird cat deer dog frog horse ship truck".split()  # noqa: SIM905
 _TORCHVISION = {"mnist": "MNIST", "fashion-mnist": "FashionMNIST", "cifar10": "CIFAR10"}
+HELD_OUT = " (validation)"
 MAX_VALUES = 1 << 30  # in one split of a folder: 4 GB as float32
 
 
@@ -53,7 +54,7 @@ class Dataset:
         """Test on a sixth of the training set, and train on the rest."""
         held = torch.zeros(len(self.train), dtype=torch.bool)
         held[self.train.spread_sample(max(1, len(self.train) // 6))] = True
-        name = f"{self.name} (validation)"
+        name = self.name + HELD_OUT
         return replace(self, name=name, train=self.train[~held], test=self.train[held])
 
     def augment(self, x: Tensor) -> Tensor:

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from lipsense.errors import InputError
-from lipsense.network import freeze, run
+from lipsense.network import freeze, refuse_hooks, run
 from lipsense.reasoning.decision import Reasoner
+from lipsense.reasoning.knowledge_base import KnowledgeBase
 from lipsense.specification import LogitBounds
 from lipsense.threat import Domain
 
@@ -39,9 +40,11 @@ class Classifier(nn.Module):
         self.network, self.reasoner = freeze(network), reasoner
         self.input_shape = None if input_shape is None else tuple(input_shape)
         self.domain = None if domain is None else (float(domain[0]), float(domain[1]))
-        self.classes = None if classes is None else list(classes)
+        self.classes = None if classes is None else [str(name) for name in classes]
         self.columns = None if columns is None else list(columns)
         self.settings = settings or {}
+        if self.columns is not None and len(set(self.columns)) < max(2, len(self.columns)):
+            raise InputError("each of at least two classes needs a column of its own")
 
     def forward(self, x: Tensor) -> Tensor:
         return self.decide(self.logits(x))
@@ -79,6 +82,22 @@ class Classifier(nn.Module):
             plain.reasoner, plain.columns = None, self.reasoner.class_sensors
         return plain
 
+    def with_rules(self, text: str, classes: Sequence[str], source: str = "rules") -> "Classifier":
+        """The same sensors under other rules. Class sensors follow their class, whatever its atom
+        is called there; other sensors keep their atoms' names."""
+        atoms = Reasoner.for_classes(KnowledgeBase.parse(text, source=source), classes).class_atoms
+        sensors = atoms
+        if self.reasoner:
+            if len(atoms) != len(self.reasoner.class_atoms):
+                raise InputError(f"the model does not have {len(atoms)} classes")
+            renamed = dict(zip(self.reasoner.class_atoms, atoms, strict=True))
+            sensors = [renamed.get(atom, atom) for atom in self.reasoner.kb.sensors]
+        elif self.columns is not None:
+            raise InputError("the model does not say which atoms its other outputs sense")
+        ruled = copy.copy(self)
+        ruled.reasoner = Reasoner(KnowledgeBase.parse(text, sensors, source=source), atoms)
+        return ruled
+
     def check_inputs(self, x: Tensor) -> None:
         """Refuse inputs about which a certificate would say nothing."""
         self._check_shape(x)
@@ -106,8 +125,7 @@ class Classifier(nn.Module):
 def as_classifier(model: nn.Module) -> Classifier:
     if type(model) is not Classifier:
         return Classifier(model)
-    if model._forward_hooks or model._forward_pre_hooks or "forward" in vars(model):
-        raise InputError("cannot bound Classifier: a hook may change what it computes")
+    refuse_hooks(model)
     frozen = copy.copy(model)  # freezing again catches layers that were swapped in or hooked
     frozen._modules = {"network": freeze(model.network)}
     return frozen

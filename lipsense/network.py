@@ -1,6 +1,7 @@
 """Frozen networks: flat sequences of known layers, and the arithmetic in which they run."""
 
 import copy
+import math
 
 import torch
 from torch import Tensor, nn
@@ -72,10 +73,16 @@ def _batch_norm(layer: nn.BatchNorm1d | nn.BatchNorm2d) -> layers.Affine:
     return layers.Affine(scale, shift if layer.bias is None else shift + layer.bias)
 
 
+def refuse_hooks(module: nn.Module) -> None:
+    hooked = module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
+    if hooked or type(module).__call__ is not nn.Module.__call__:
+        name = type(module).__name__
+        raise InputError(f"cannot bound {name}: a hook or __call__ may change what it computes")
+
+
 def _primitives(module: nn.Module) -> list[nn.Module]:
+    refuse_hooks(module)
     kind = parametrize.type_before_parametrizations(module)
-    if module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module):
-        raise InputError(f"cannot bound {kind.__name__}: a hook may change what it computes")
     if isinstance(module, nn.Sequential) and type(module).forward is nn.Sequential.forward:
         return [layer for child in module for layer in _primitives(child)]
     if kind in _IDENTITIES:
@@ -101,6 +108,9 @@ def _primitives(module: nn.Module) -> list[nn.Module]:
             f"cannot bound the layer {kind.__name__}; a network must be an "
             "nn.Sequential of the layers in docs/guarantee.md"
         )
+    if isinstance(module, layers.LinfDistance):
+        module = copy.copy(module)
+        module.p = math.inf
     return [kind(**settings_of(module)) if getattr(module, "inplace", False) else module]
 
 
@@ -131,8 +141,17 @@ def apply_linear(layer: nn.Module, x: Tensor, weight: Tensor, bias: Tensor | Non
 
 
 def run(network: nn.Sequential, x: Tensor) -> Tensor:
-    for layer in network:
-        x = run_layer(layer, x)
+    for index, layer in enumerate(network):
+        try:
+            y = run_layer(layer, x)
+            if len(y) != len(x) or (isinstance(layer, nn.Conv2d) and x.ndim != 4):
+                raise ValueError("it would mix the samples of a batch")
+        except torch.OutOfMemoryError:
+            raise
+        except (RuntimeError, ValueError, IndexError) as error:
+            name, shape = type(layer).__name__, list(x.shape)
+            raise InputError(f"layer {index} ({name}) cannot take {shape}: {error}") from error
+        x = y
     return x
 
 

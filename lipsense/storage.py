@@ -32,6 +32,11 @@ def _describe(network: nn.Module) -> list[dict[str, Any]]:
     ]
 
 
+def _as_python(value: Any) -> Any:
+    """Sizes often arrive as NumPy integers."""
+    return value.tolist() if hasattr(value, "tolist") else str(value)
+
+
 def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
     """Write a `Classifier` or an `nn.Sequential` to `path`, atomically."""
     model = as_classifier(model)
@@ -45,7 +50,10 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
         }
     header |= {name: getattr(model, name) for name in _FIELDS}
     tensors = {name: t.cpu().contiguous().clone() for name, t in model.network.state_dict().items()}
-    write_atomically(Path(path), safetensors.torch.save(tensors, {"lipsense": json.dumps(header)}))
+    write_atomically(
+        Path(path),
+        safetensors.torch.save(tensors, {"lipsense": json.dumps(header, default=_as_python)}),
+    )
 
 
 def _build(

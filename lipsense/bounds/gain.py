@@ -88,6 +88,8 @@ def gain_of(layer: nn.Module, x: Tensor, outputs: int) -> Gain:
     """The gain of a frozen layer on inputs shaped like x."""
     match layer:
         case layers.LinfDistance():
+            if layer.weight.dtype.itemsize < 4:
+                raise InputError(f"{type(layer).__name__} in {layer.weight.dtype} is too coarse")
             terms = len(layer.coefficients) if isinstance(layer, layers.SortNetLayer) else 0
             offset = _largest(layer.weight) + _largest(layer.bias)
             rounding = (terms + 2) * torch.finfo(layer.weight.dtype).eps

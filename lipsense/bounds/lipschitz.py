@@ -9,9 +9,11 @@ from torch import Tensor, nn
 from lipsense.bounds.base import Certifier
 from lipsense.bounds.gain import Gain, gain_of
 from lipsense.model import as_classifier
-from lipsense.network import run_layer
+from lipsense.network import run, run_layer
 from lipsense.specification import ROUNDOFF, LogitBounds
 from lipsense.threat import Domain, check_budget
+
+_OVERFLOW = 1e38  # no allowance covers a value that leaves float32's range
 
 
 @torch.no_grad()
@@ -28,6 +30,7 @@ def layer_constants(model: nn.Module, x: Tensor, norm: str = "linf") -> list[tup
     """Each frozen layer's name and proven Lipschitz constant in `norm`, on inputs shaped like x."""
     check_budget(norm, 0)
     network = as_classifier(model).network
+    run(network, x[:1])  # names a layer that does not fit
     pairs = zip(network, _gains(network, x), strict=True)
     return [(type(layer).__name__, float(getattr(gain, norm))) for layer, gain in pairs]
 
@@ -72,7 +75,9 @@ class Radius(Certifier):
         # Rounding errors grow with the input's size: error <= fixed + proportional * max|x|.
         sizes, offsets = torch.eye(2, dtype=torch.float64, device=example.device)
         size, error = (sizes, sizes * self.root), (sizes * 0, sizes * 0)
+        self.peak = sizes
         for gain in self.gains:
+            self.peak = self.peak.maximum(gain.linf * size[0] + gain.offset * offsets)
             local = gain.rounding * (gain.linf * size[0] + gain.offset * offsets) + 1e-37 * offsets
             error = _grown(gain, error, local)
             size = _grown(gain, size, local + gain.offset * offsets)
@@ -83,7 +88,9 @@ class Radius(Certifier):
         return torch.cat([logits, torch.maximum(-low, high).double()[:, None]], 1)
 
     def bounds(self, prepared: Tensor, eps: Tensor) -> LogitBounds:
-        error = 2 * (self.fixed + self.proportional * (prepared[:, -1] + eps))
+        size = prepared[:, -1] + eps
+        error = 2 * (self.fixed + self.proportional * size)
+        error = error.where(self.peak[0] * size + self.peak[1] < _OVERFLOW, torch.inf)
         change = eps * self.slopes[0], eps * self.slopes[1]
         return _Ball(prepared[:, :-1], change, self.head, error)
 

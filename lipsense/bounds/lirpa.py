@@ -25,6 +25,8 @@ def _working_in(dtype: torch.dtype) -> Iterator[None]:
     try:
         with quietly():
             yield
+    except (AssertionError, IndexError, NotImplementedError, RuntimeError) as error:
+        raise InputError(f"auto_LiRPA failed on this network: {error!r}") from error
     finally:
         torch.set_default_dtype(before)
 
@@ -44,6 +46,13 @@ def split_preprocessing(network: nn.Sequential) -> tuple[nn.Sequential, nn.Seque
     return nn.Sequential(*modules[:start]), nn.Sequential(*modules[start:])
 
 
+def _is_square(body: nn.Module, x: Tensor) -> bool:
+    """auto_LiRPA's quick "patches" mode confuses height and width, and is then unsound in l2."""
+    convolutions = [layer for layer in body.modules() if isinstance(layer, nn.Conv2d)]
+    pairs = [pair for c in convolutions for pair in (c.kernel_size, c.stride, c.padding)]
+    return all(len(set(pair)) <= 1 for pair in [x.shape[2:], *pairs])
+
+
 class Relaxation:
     """auto_LiRPA's view of `body`, behind `preprocessing`. It shares the body's parameters."""
 
@@ -60,8 +69,11 @@ class Relaxation:
         self.preprocessing, self.norm, self.domain = preprocessing, norm, domain
         self.dtype, self.library = next(body.parameters()).dtype, auto_lirpa()
         slopes = "same-slope" if equal_slopes else "adaptive"
-        options = {"relu": slopes, "activation_bound_option": slopes, "sparse_spec_alpha": False}
+        options: dict[str, object] = {"relu": slopes, "activation_bound_option": slopes}
+        # With sparse slopes alpha-CROWN can fail, or start below CROWN.
+        options |= {"sparse_spec_alpha": False, "sparse_features_alpha": False}
         pair = run(preprocessing, example[:1]).to(self.dtype).repeat_interleave(2, 0)
+        options["conv_mode"] = "patches" if _is_square(body, pair) else "matrix"
         with _working_in(self.dtype):
             self.graph = self.library.BoundedModule(body, pair, options, device=example.device)
         self.graph.train()  # only a body in training has batch norm; a frozen one has no modes
@@ -105,7 +117,7 @@ class _Relaxed(LogitBounds):
 
     def lower(self, matrix: Tensor) -> Tensor:
         method, batched = self.certifier.method, matrix.expand(len(self.x), -1, -1)
-        with torch.inference_mode(False), torch.set_grad_enabled(method == AlphaCrown.method):
+        with torch.set_grad_enabled(method == AlphaCrown.method):
             least = self.certifier.relaxation.lower(self.x, self.eps, batched, method).detach()
         # No proof of the rounding, but enough that a tie is never certified.
         return least - (1 + self.magnitude[:, None]) * matrix.abs().sum(1) * 2.0**-44

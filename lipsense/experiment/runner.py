@@ -14,7 +14,7 @@ import torch
 
 from lipsense import backends, bounds, storage, training
 from lipsense.certification import default_certifier
-from lipsense.data import Dataset, Split, load_dataset
+from lipsense.data import HELD_OUT, Dataset, Split, load_dataset
 from lipsense.devices import choose_device, describe
 from lipsense.errors import InputError
 from lipsense.experiment.evaluation import evaluate
@@ -22,11 +22,17 @@ from lipsense.experiment.results import Results, file_stem
 from lipsense.experiment.settings import Settings, show_budget
 from lipsense.model import Classifier
 from lipsense.reasoning.decision import Reasoner
-from lipsense.reasoning.knowledge_base import KnowledgeBase
+from lipsense.reasoning.knowledge_base import read_rules
 from lipsense.rules import reasoner_for
 
 _DEFAULT_BACKENDS = {"linf": "linf-dist", "l2": "groupsort"}
 _PACKAGES = ("lipsense", "torch", "numba", "numpy")
+
+
+def _was_trained_on(trained: str, tested: str) -> bool:
+    """`mnist-5k` and every validation split are cut from a training set."""
+    inside_mnist = trained.removesuffix(HELD_OUT) == "mnist" and tested.startswith("mnist-5k")
+    return inside_mnist or tested == trained + HELD_OUT
 
 
 def _checkpoint(settings: Settings, data: Dataset) -> Classifier | None:
@@ -39,11 +45,13 @@ def _checkpoint(settings: Settings, data: Dataset) -> Classifier | None:
     model = storage.load(settings.checkpoint)
     if model.classes and [c.lower() for c in model.classes] != [c.lower() for c in data.classes]:
         raise InputError(f"the checkpoint has the classes {model.classes}, not {data.classes}")
-    if settings.rules:
-        kb = KnowledgeBase.read(
-            settings.rules, model.reasoner.kb.sensors if model.reasoner else None
+    if _was_trained_on(trained := str(model.settings.get("dataset")), data.name):
+        raise InputError(
+            f"the checkpoint was trained on the test images of {data.name}; pass "
+            f"--dataset {trained.removesuffix(HELD_OUT)}, without --validation"
         )
-        model.reasoner, model.columns = Reasoner.for_classes(kb, data.classes), None
+    if settings.rules:
+        return model.with_rules(read_rules(settings.rules), data.classes, str(settings.rules))
     return model
 
 
@@ -158,13 +166,8 @@ class Experiment:
     def _description(self) -> dict[str, Any]:
         data, settings = self.data, self.settings
         tensors = (t.contiguous().numpy() for s in (data.train, data.test) for t in (s.x, s.y))
-        trained_on = self.loaded.settings.get("dataset") if self.loaded else None
-        seen = (trained_on, data.name) == (
-            "mnist",
-            "mnist-5k",
-        ) or data.name == f"{trained_on} (validation)"
         return {
-            "data": data.name + (" (images that the model was trained on)" if seen else ""),
+            "data": data.name,
             "settings": {k: v for k, v in asdict(settings).items() if k not in ("out", "data_dir")},
             "inputs": {
                 "data content": _digest(*tensors),

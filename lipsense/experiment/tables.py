@@ -42,7 +42,9 @@ def _cells(rows: Sequence[Row]) -> tuple[list[str], list[list[str]]]:
     lines = []
     for group in grouped(rows):
         row = group[0]
-        certifier = row["certifier"] + (f" ({row['confidence']:.1%})" if row["confidence"] else "")
+        certifier = row["certifier"] + (
+            f" ({100 * row['confidence']:.12g}%)" if row["confidence"] else ""
+        )
         lines.append(
             [
                 " ".join(row["backend"].split()),

@@ -1,9 +1,13 @@
 """A fixed scale and shift."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor, nn
 
 from lipsense.errors import InputError
+
+Values = float | Sequence[float] | Tensor
 
 
 class Affine(nn.Module):
@@ -12,7 +16,7 @@ class Affine(nn.Module):
     scale: Tensor
     shift: Tensor
 
-    def __init__(self, scale: float | Tensor = 1.0, shift: float | Tensor = 0.0) -> None:
+    def __init__(self, scale: Values = 1.0, shift: Values = 0.0) -> None:
         super().__init__()
         pair = torch.broadcast_tensors(*(torch.as_tensor(v).detach() * 1.0 for v in (scale, shift)))
         if pair[0].ndim > 1:
@@ -21,10 +25,13 @@ class Affine(nn.Module):
         self.register_buffer("shift", pair[1].reshape(-1).clone())
 
     @classmethod
-    def normalise(cls, mean: float | Tensor, std: float | Tensor) -> "Affine":
+    def normalise(cls, mean: Values, std: Values) -> "Affine":
         """(x - mean) / std, inside the model, so that budgets stay in raw units."""
-        return cls(1 / std, -mean / std)
+        centre, spread = torch.as_tensor(mean), torch.as_tensor(std)
+        return cls(1 / spread, -centre / spread)
 
     def forward(self, x: Tensor) -> Tensor:
+        if len(self.scale) not in (1, x.shape[1]):  # broadcasting would copy channels, and stretch
+            raise InputError(f"Affine has {len(self.scale)} channels, and its input {x.shape[1]}")
         shape = -1, *[1] * (x.ndim - 2)
         return x * self.scale.to(x.dtype).view(shape) + self.shift.to(x.dtype).view(shape)

@@ -38,7 +38,7 @@ class Smoothed(nn.Module):
 
     def surrogate(self, x: Tensor, draws: int = 4) -> Tensor:
         """A differentiable stand-in for attacks: soft votes on a few fresh draws."""
-        noisy = x.float() + self.sigma * torch.randn(draws, *x.shape, device=x.device)
+        noisy = self._cast(x) + self.sigma * torch.randn(draws, *x.shape, device=x.device)
         return self.base(noisy.flatten(0, 1)).unflatten(0, (draws, -1)).mean(0)
 
     @torch.no_grad()
@@ -50,6 +50,9 @@ class Smoothed(nn.Module):
             for start in range(0, draws, _CHUNK):
                 shape = min(_CHUNK, draws - start), *x.shape[1:]
                 noise = self.sigma * torch.randn(shape, generator=generator, device=x.device)
-                fired = [(self.base(one + noise) > 0).sum(0) for one in x.float()]
-                counts.append(torch.stack(fired) if fired else self.base(x.float()))
+                fired = [(self.base(one + noise) > 0).sum(0) for one in self._cast(x)]
+                counts.append(torch.stack(fired) if fired else self.base(self._cast(x)))
         return torch.stack(counts).sum(0).double()
+
+    def _cast(self, x: Tensor) -> Tensor:
+        return x.to(next(self.base.parameters(), x).dtype)

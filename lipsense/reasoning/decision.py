@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 
 from lipsense.errors import InputError
-from lipsense.reasoning.knowledge_base import MAX_LOGIT, KnowledgeBase
+from lipsense.reasoning.knowledge_base import KnowledgeBase
 from lipsense.reasoning.odds import Odds
 from lipsense.reasoning.parser import split_atom
 from lipsense.specification import LogitBounds
 
 AFFORDABLE_COST = 1 << 17  # table rows visited for one sample's exact margins
+_MAX_MAGNITUDE = 1e50  # far under the tree's stand-in for log 0
 
 
 class Reasoner:
@@ -36,23 +37,30 @@ class Reasoner:
 
     @classmethod
     def for_classes(cls, kb: KnowledgeBase, classes: Sequence[str]) -> "Reasoner":
-        """Find each class's atom: the one whose only constant is its name, in any letter case."""
-        parts = {atom: split_atom(atom) for atom in kb.atoms}
-        labels = {atom: rest or (predicate,) for atom, (predicate, rest) in parts.items()}
-        atoms = []
-        for name in classes:
-            found = [a for a in kb.atoms if [c.casefold() for c in labels[a]] == [name.casefold()]]
-            if len(found) > 1:
-                found = [atom for atom in found if labels[atom] == (name,)] or found
-            if len(found) > 1:
-                found = [atom for atom in found if parts[atom][0] == "Class"] or found
-            if len(found) != 1:
-                raise InputError(
-                    f"the class {name!r} needs exactly one atom such as "
-                    f'Class("{name}"), but the rules have {len(found)}'
-                )
-            atoms += found
-        return cls(kb, atoms)
+        """Find the classes' atoms: those of one predicate, `Class` if there is one, whose only
+        constant is a class's name in any letter case. A class may also be a bare predicate."""
+        families: dict[str, dict[str, str]] = {}  # predicate -> label -> atom
+        for atom in kb.atoms:
+            predicate, constants = split_atom(atom)
+            if len(constants) < 2:
+                family = families.setdefault(predicate if constants else "", {})
+                family[constants[0] if constants else predicate] = atom
+
+        def find(name: str, family: dict[str, str]) -> str | None:
+            alike = [atom for label, atom in family.items() if label.casefold() == name.casefold()]
+            return family.get(name, alike[0] if len(alike) == 1 else None)
+
+        candidates = [families["Class"]] if "Class" in families else families.values()
+        found = [[find(name, family) for name in classes] for family in candidates]
+        complete = [list(filter(None, atoms)) for atoms in found if all(atoms)]
+        if len(complete) > 1:
+            raise InputError("several predicates name every class; call the right one Class")
+        if not complete:
+            name = classes[
+                min(found, key=lambda atoms: atoms.count(None)).index(None) if found else 0
+            ]
+            raise InputError(f'the class {name!r} needs exactly one atom such as Class("{name}")')
+        return cls(kb, complete[0])
 
     @cached_property
     def class_sensors(self) -> list[int] | None:
@@ -95,7 +103,7 @@ class Reasoner:
     def margins(self, bounds: LogitBounds, y: int, method: str) -> Tensor:
         """[batch, classes - 1]: lower bounds on score[y] minus each other score."""
         size = bounds.magnitude[:, None]
-        usable = size <= MAX_LOGIT
+        usable = size <= _MAX_MAGNITUDE
         if self.linear and method == "exact":
             others = [j for j in range(len(self._worlds)) if j != y]
             codes, priors = self._codes.to(size.device), self._priors.to(size.device)

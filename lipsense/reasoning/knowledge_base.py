@@ -11,7 +11,7 @@ from lipsense.reasoning import parser
 from lipsense.reasoning.compiler import compile_tree
 from lipsense.reasoning.odds import Odds, check_method
 
-MAX_LOGIT = 1e50
+MAX_LOGIT = 1e9  # a larger one would round the other logits of its world away
 
 
 def read_rules(path: str | Path) -> str:

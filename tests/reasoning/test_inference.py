@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from lipsense import InputError, KnowledgeBase
+from lipsense import Classifier, InputError, KnowledgeBase
 from lipsense.reasoning.decision import Reasoner
 from lipsense.reasoning.odds import Odds
 from lipsense.rules import reasoner_for
@@ -162,3 +162,28 @@ def test_shipped_attributes_tell_all_classes_apart(shipped, classes):
     assert reasoner.linear
     assert reasoner.class_sensors == list(range(10))
     assert len(codes[:, 10:].unique(dim=0)) == 10
+
+
+def test_a_logit_that_would_drown_the_others_is_refused():
+    kb = KnowledgeBase.parse("A\nB")
+    assert kb.marginals([[1e9, 2.0]])[0, 1].item() == pytest.approx(0.8807971, abs=1e-6)
+    with pytest.raises(InputError, match="past"):
+        kb.marginals([[1e20, 2.0]])
+
+
+def test_class_atoms_come_from_one_predicate():
+    text = 'k = {Cat, Dog}\nw = {"cat", "dog", Truck}\nClass(k!)\nHeard(w)'
+    kb = KnowledgeBase.parse(text)
+    assert Reasoner.for_classes(kb, ["dog", "cat"]).class_atoms == ["Class(Dog)", "Class(Cat)"]
+    with pytest.raises(InputError, match="'truck' needs"):
+        Reasoner.for_classes(kb, ["cat", "truck"])
+    with pytest.raises(InputError, match="several predicates"):
+        Reasoner.for_classes(KnowledgeBase.parse(text.replace("Class", "Is")), ["cat", "dog"])
+
+
+@pytest.mark.parametrize("with_reasoner", [False, True])
+def test_new_rules_keep_each_sensor_with_its_class(with_reasoner):
+    classes = sorted(map(str, range(12)))  # "10" comes third
+    model = Classifier(torch.nn.Identity(), reasoner_for(classes, None) if with_reasoner else None)
+    ruled = model.with_rules("k = {" + ", ".join(map(str, range(12))) + "}\nClass(k!)", classes)
+    assert ruled(torch.eye(12)).argmax(1).tolist() == list(range(12))

@@ -162,3 +162,9 @@ def test_imports_are_lazy_and_change_nothing():
         print(*{"auto_LiRPA", "cupy", "matplotlib", "numba", "pgmpy"} & set(sys.modules))
     """
     assert not subprocess.check_output([sys.executable, "-c", code]).split()
+
+
+def test_a_checkpoint_is_not_tested_on_its_training_images(run, capsys, tmp_path):
+    run("--epochs", 1, "--reasoning", "none")
+    options = "--checkpoint", tmp_path / "out" / "model.safetensors", "--validation"
+    assert "trained on the test images" in refused(capsys, run, *options, out="again")

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 
+import numpy as np
 import pytest
 import safetensors
 import safetensors.torch
@@ -140,3 +141,8 @@ def test_a_bad_folder(folder, spoil, cause):
     spoil(folder)
     with pytest.raises(InputError, match=cause):
         load_dataset(str(folder))
+
+
+def test_sizes_that_are_numpy_integers(tmp_path):
+    lipsense.save(nn.Linear(np.prod((2, 2)), 3), tmp_path / "m")
+    assert lipsense.load(tmp_path / "m")(torch.rand(1, 4)).shape == (1, 3)

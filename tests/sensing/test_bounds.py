@@ -107,7 +107,7 @@ def test_the_adapter_reproduces_auto_lirpa_0_7_1(lirpa, reference, method, norm,
 @torch.no_grad()
 def test_optimised_slopes_beat_crown_which_beats_equal_slopes(lirpa):
     network, x = freeze(make("relu")), torch.rand(4, *SHAPE)
-    matrix, eps = torch.randn(3, 4).double(), torch.full((4,), 0.3).double()
+    matrix, eps = torch.randn(3, 4).double(), torch.full((4,), 1.0).double()
     cap, crown, alpha = (
         bounds.create(name, network, x[:1], "linf", None).bounds(x, eps).lower(matrix).mean()
         for name in ("cap", "crown", "alpha-crown")
@@ -131,3 +131,24 @@ def test_a_missing_auto_lirpa_gives_the_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "auto_LiRPA", None)
     with pytest.raises(InputError, match="pip install --no-deps auto_LiRPA"):
         lirpa_compat.auto_lirpa.__wrapped__()
+
+
+@pytest.mark.parametrize("certifier", ["crown", "cap"])
+def test_lirpa_on_an_image_that_is_not_square(lirpa, certifier):
+    network = nn.Sequential(
+        nn.Conv2d(1, 1, 1), nn.Conv2d(1, 1, 1), nn.ReLU(), nn.Flatten(), nn.Linear(6, 1)
+    )
+    for index, weight, bias in (0, 1, 0), (1, 1, -0.5), (4, -1, 0.01):
+        nn.init.constant_(network[index].weight, weight)
+        nn.init.constant_(network[index].bias, bias)
+    x = torch.zeros(1, 1, 2, 3)
+    x[0, 0, 1, 0] = 0.49  # the class changes at 0.51
+    assert certify(network, x, "l2", 0.005, certifier=certifier).certified.all()
+    assert not certify(network, x, "l2", 0.2, certifier=certifier).certified.any()
+
+
+def test_lirpa_in_inference_mode(lirpa):
+    network, x = make("relu"), torch.rand(2, *SHAPE)
+    expected = certify(network, x, certifier="ibp").radius
+    with torch.inference_mode():
+        assert torch.equal(certify(network, x + 0, certifier="ibp").radius, expected)

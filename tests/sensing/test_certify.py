@@ -211,3 +211,43 @@ def test_clopper_pearson_covers_by_enumeration():
 def test_five_samples_say_why_they_certify_nothing():
     with pytest.raises(InputError, match=r"5 samples cannot certify anything .* needs 11"):
         certify(layers.Smoothed(linear([1.0]), 0.5, samples=5), torch.ones(1, 1), "l2")
+
+
+def test_the_radius_stops_short_of_overflow_and_refuses_half_precision():
+    layer = layers.LinfDistance(1, 2)
+    layer.weight.data = torch.tensor([[1.5e38], [3e38]])
+    model, x = nn.Sequential(layer, layers.Affine(-1.0)), torch.tensor([[3e38]])
+    assert not certify(model, x, eps=5e37, certifier="radius").certified.any()
+    layer.weight.data = torch.tensor([[3e4], [6e4]]).half()
+    with pytest.raises(InputError, match="float16"):
+        certify(model, torch.tensor([[6e4]]), eps=6000, certifier="radius")
+
+
+@pytest.mark.parametrize(
+    ("first", "shape", "cause"),
+    [
+        (layers.Affine.normalise([0.4] * 3, [0.2] * 3), (1, 1, 2, 2), "3 channels"),
+        (nn.Conv2d(3, 3, 1), (3, 3, 4), "mix the samples"),
+        (nn.Flatten(0, 1), (2, 3, 12), "mix the samples"),
+        (nn.ReLU(), (2, 5), r"layer 2 \(Linear\) cannot take \[2, 5\]"),
+    ],
+)
+def test_layers_that_do_not_fit_their_input(first, shape, cause):
+    with pytest.raises(InputError, match=cause):
+        certify(nn.Sequential(first, nn.Flatten(), nn.Linear(12, 2)), torch.rand(shape), "l2")
+
+
+def test_a_sequential_with_its_own_call_is_refused():
+    class Negated(nn.Sequential):
+        def __call__(self, x):
+            return -super().__call__(x)
+
+    with pytest.raises(InputError, match="Negated"):
+        certify(Negated(nn.Linear(2, 2)), torch.rand(1, 2))
+
+
+def test_smoothing_a_distance_layer_in_train_mode_uses_the_exact_layer():
+    model, x = layers.Smoothed(layers.LinfDistance(4, 2), 0.25).double(), torch.rand(3, 4)
+    model.base.p, model.base.bias = 8, torch.tensor([9.0, -9.0]).double()
+    assert (certify(model.train(), x, "l2").radius > 0.5).all()
+    assert model.base.bias.tolist() == [9, -9]
