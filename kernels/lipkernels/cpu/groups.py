@@ -1,10 +1,13 @@
 """Sorting within groups, and its gradient, on the CPU. Tensors are [blocks, size, inner]."""
 
+import numpy as np
 import torch
 from numba import prange
 from torch import Tensor
 
-from lipkernels.cpu.panels import Array, helper, kernel, launch
+from lipkernels.cpu.panels import Array, helper, kernel, launch, threads
+
+_RUN = 256  # groups that are sorted together
 
 
 @helper
@@ -33,27 +36,58 @@ def _permute_pairs(x: Array, values: Array, out: Array) -> None:
                 out[block, 1, i] = one if swap else two
 
 
+@helper
+def _permute_run(x: Array, values: Array, out: Array, inverse: bool, work: Array) -> None:
+    """[size, groups] at any strides. Working on a copy lets each loop over groups vectorise."""
+    size, count = x.shape
+    keys, source, ranks, result = work[0], work[1], work[2], work[3]
+    for member in range(size):
+        for g in range(count):
+            keys[member, g], source[member, g], ranks[member, g] = (
+                x[member, g],
+                values[member, g],
+                member,
+            )
+    for member in range(size):
+        for earlier in range(member):
+            for g in range(count):
+                passes = np.float32(_before(keys[member, g], keys[earlier, g]))
+                ranks[member, g] -= passes
+                ranks[earlier, g] += passes
+    for member in range(size):
+        for rank in range(size):
+            to, origin = (
+                (result[member], source[rank]) if inverse else (result[rank], source[member])
+            )
+            for g in range(count):
+                moved, kept = origin[g], to[g]
+                to[g] = moved if ranks[member, g] == np.float32(rank) else kept
+    for member in range(size):
+        for g in range(count):
+            out[member, g] = result[member, g]
+
+
 @kernel
-def _permute(x: Array, values: Array, out: Array, inverse: bool) -> None:
-    size = x.shape[1]
-    for block in prange(len(x)):
-        for i in range(x.shape[2]):
-            for member in range(size):
-                key, rank = x[block, member, i], 0
-                for other in range(member):
-                    rank += not _before(key, x[block, other, i])
-                for other in range(member + 1, size):
-                    rank += _before(x[block, other, i], key)
-                if inverse:
-                    out[block, member, i] = values[block, rank, i]
-                else:
-                    out[block, rank, i] = values[block, member, i]
+def _permute(x: Array, values: Array, out: Array, inverse: bool, work: Array) -> None:
+    per_block = (x.shape[2] + _RUN - 1) // _RUN
+    for thread in prange(len(work)):
+        for run in range(np.intp(thread), len(x) * per_block, len(work)):
+            block, start = run // per_block, run % per_block * _RUN
+            part = slice(start, start + _RUN)
+            _permute_run(
+                x[block, :, part],
+                values[block, :, part],
+                out[block, :, part],
+                inverse,
+                work[thread],
+            )
 
 
 def permute_groups(x: Tensor, values: Tensor, inverse: bool) -> Tensor:
-    out = torch.empty_like(values)
-    if x.shape[1] == 2:
+    out, size = torch.empty_like(values), x.shape[1]
+    if size == 2:
         launch(_permute_pairs, x, values, out)
-    else:
-        launch(_permute, x, values, out, inverse)
+    else:  # run along the blocks where `inner` is too short to vectorise
+        views = (t.transpose(0, 2) if x.shape[2] < 16 else t for t in (x, values, out))
+        launch(_permute, *views, inverse, x.new_empty(threads(), 4, size, _RUN))
     return out
