@@ -12,7 +12,12 @@ from lipsense.bounds.lirpa import Relaxation, split_preprocessing
 from lipsense.bounds.lirpa_compat import auto_lirpa
 
 _WARM_UP = 0.03  # the share of training that sees no perturbation
-_OVERSHOOT = 1.1
+
+
+def _training_budget(task: Task) -> float:
+    """More than is certified. Long runs on grey images gain from much more (Gowal et al., 2018)."""
+    generous = task.preset != "quick" and task.norm == "linf" and task.input_shape[0] == 1
+    return max(1.1 * task.eps, generous * (task.eps + min(task.eps, task.std / 3)))
 
 
 class _BoundTrained(Backend):
@@ -53,7 +58,7 @@ class _BoundTrained(Backend):
         clean = goal.cross_entropy(goal.margins(logits))
         if not grown:
             return clean
-        eps = x.new_full((len(x),), _OVERSHOOT * self.task.eps * grown**1.5, dtype=torch.float64)
+        eps = x.new_full((len(x),), _training_budget(self.task) * grown**1.5, dtype=torch.float64)
         bound = self.bound(functools.partial(self.relaxation.lower, x, eps, goal.matrix), grown)
         return torch.lerp(clean, goal.cross_entropy(bound + goal.offset), grown)
 
@@ -68,7 +73,7 @@ class _BoundTrained(Backend):
 class Ibp(_BoundTrained):
     """Interval bound propagation (Gowal et al., 2018)."""
 
-    samples = 400_000, 2_000_000, 12_000_000
+    samples = 400_000, 2_400_000, 12_000_000
 
     def bound(self, lower: Callable[[str], Tensor], grown: float) -> Tensor:
         return lower("IBP")
