@@ -15,6 +15,7 @@ _DIGITS = [str(digit) for digit in range(10)]
 _CIFAR10 = "airplane automobile bird cat deer dog frog horse ship truck".split()  # noqa: SIM905
 _TORCHVISION = {"mnist": "MNIST", "fashion-mnist": "FashionMNIST", "cifar10": "CIFAR10"}
 HELD_OUT = " (validation)"
+NAMES = ("mnist-5k", *_TORCHVISION)
 MAX_VALUES = 1 << 30  # in one split of a folder: 4 GB as float32
 
 
@@ -171,5 +172,5 @@ def load_dataset(name: str, data_dir: str | Path = "data") -> Dataset:
     if name in _TORCHVISION:
         return _torchvision(name, Path(data_dir).expanduser())
     if not Path(name).expanduser().is_dir():
-        raise InputError(f"{name!r} is no folder, nor one of mnist-5k, {', '.join(_TORCHVISION)}")
+        raise InputError(f"{name!r} is no folder, nor one of {', '.join(NAMES)}")
     return _folder(Path(name).expanduser())

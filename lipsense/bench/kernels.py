@@ -18,11 +18,14 @@ Operator = Callable[[Tensor, Tensor], Any]
 MAX_PAIRS = 1 << 30  # the peers may hold several tensors of every pair
 
 
+_compile = functools.partial(torch.compile, dynamic=False)
+
+
 @dataclass(frozen=True)
 class Case:
     name: str
     ours: Operator
-    formula: Operator  # for torch.compile
+    compiled: Operator
     eager: Operator  # torch.cdist, where it applies
     backward: bool = False
 
@@ -31,11 +34,37 @@ def _by_squaring(x: Tensor, w: Tensor, p: float) -> Tensor:
     size = (x[:, None] - w).abs()
     if math.isinf(p):
         return size.amax(2)
-    top = size.detach().amax(2)
+    top = size.amax(2)
     ratio = size * top.reciprocal()[..., None]
     for _ in range(int(math.log2(p))):
         ratio = ratio * ratio
     return top * ratio.sum(2) ** (1 / p)
+
+
+def _gradient(x: Tensor, w: Tensor, y: Tensor, grad: Tensor, p: float, over: int) -> Tensor:
+    power = ratio = (x[:, None] - w) * y.reciprocal()[..., None]
+    for _ in range(int(math.log2(p)) - 1):
+        ratio = ratio * ratio
+        power = power * ratio
+    return (power * grad[..., None]).sum(over)
+
+
+def _compiled_distance(p: float, compiler: Callable[..., Any]) -> Operator:
+    """Compiled autograd would store every pair. Recomputing them is several times faster."""
+    value, gradient = compiler(_by_squaring), compiler(_gradient)
+
+    class Distance(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx: Any, x: Tensor, w: Tensor) -> Tensor:
+            ctx.save_for_backward(x, w, y := value(x, w, p))
+            return y
+
+        @staticmethod
+        def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+            saved = ctx.saved_tensors
+            return gradient(*saved, grad, p, 1), -gradient(*saved, grad, p, 0)
+
+    return Distance.apply
 
 
 def _interval(x: Tensor, w: Tensor) -> tuple[Tensor, Tensor]:
@@ -52,16 +81,15 @@ def _row_by_row(operator: Operator) -> Operator:
     return lambda x, w: [operator(row, w) for row in x.split(1)]
 
 
-def cases(shape: Sequence[int], device: torch.device) -> list[Case]:
+def cases(
+    shape: Sequence[int], device: torch.device, compiler: Callable[..., Any] = _compile
+) -> list[Case]:
     if math.prod(shape) > MAX_PAIRS:
         raise InputError(f"the peers need batch x in x out <= {MAX_PAIRS}, to fit in memory")
 
     def distance(name: str, p: float, backward: bool) -> Case:
-        ours, formula, eager = (
-            functools.partial(form, p=p)
-            for form in (lipkernels.distance, _by_squaring, torch.cdist)
-        )
-        return Case(name, ours, formula, eager, backward)
+        ours, eager = (functools.partial(form, p=p) for form in (lipkernels.distance, torch.cdist))
+        return Case(name, ours, _compiled_distance(p, compiler), eager, backward)
 
     coefficients = [0.75 * 0.25**rank for rank in range(min(10, shape[1]))]
     topk = functools.partial(_topk, coefficients=torch.tensor(coefficients, device=device))
@@ -72,13 +100,13 @@ def cases(shape: Sequence[int], device: torch.device) -> list[Case]:
         Case(
             "interval",
             lambda x, w: lipkernels.distance_interval(x, x + 0.1, w),
-            _interval,
+            compiler(_interval),
             _row_by_row(_interval),
         ),
         Case(
             "top-10 forward",
             lambda x, w: lipkernels.topk_distance(x, w, coefficients),
-            topk,
+            compiler(topk),
             _row_by_row(topk),
         ),
     ]
@@ -101,7 +129,7 @@ def measure(case: Case, shape: Sequence[int], device: torch.device) -> dict[str,
     ours, eager, compiled = rate(case.ours), rate(case.eager), None
     try:
         torch.compiler.reset()
-        compiled = rate(torch.compile(case.formula, dynamic=False))
+        compiled = rate(case.compiled)
     except torch._dynamo.exc.TorchDynamoException as error:  # it needs a C++ compiler
         print(f"torch.compile failed: {str(error).splitlines()[0]}", file=sys.stderr)
     return {

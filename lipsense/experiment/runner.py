@@ -4,6 +4,7 @@ import hashlib
 import importlib.metadata
 import itertools
 import platform
+import sys
 import tempfile
 import time
 from dataclasses import asdict, replace
@@ -14,7 +15,7 @@ import torch
 
 from lipsense import backends, bounds, storage, training
 from lipsense.certification import default_certifier
-from lipsense.data import HELD_OUT, Dataset, Split, load_dataset
+from lipsense.data import HELD_OUT, NAMES, Dataset, Split, load_dataset
 from lipsense.devices import choose_device, describe
 from lipsense.errors import InputError
 from lipsense.experiment.evaluation import evaluate
@@ -35,14 +36,19 @@ def _was_trained_on(trained: str, tested: str) -> bool:
     return inside_mnist or tested == trained + HELD_OUT
 
 
-def _checkpoint(settings: Settings, data: Dataset) -> Classifier | None:
-    if settings.checkpoint is None:
-        return None
+def _default_dataset(checkpoint: Classifier | None) -> str:
+    name = str(checkpoint.settings.get("dataset", NAMES[0]) if checkpoint else NAMES[0])
+    if (name := name.removesuffix(HELD_OUT)) not in NAMES:
+        raise InputError(f"the checkpoint was trained on {name!r}; give its folder as --dataset")
+    return name
+
+
+def _fitted(model: Classifier, settings: Settings, data: Dataset) -> Classifier:
+    """The checkpoint, checked against the data and under any new rules."""
     if settings.backend or settings.epochs or settings.seconds:
         raise InputError(
             "--checkpoint skips training, so --backend, --epochs and --seconds do not apply"
         )
-    model = storage.load(settings.checkpoint)
     if model.classes and [c.lower() for c in model.classes] != [c.lower() for c in data.classes]:
         raise InputError(f"the checkpoint has the classes {model.classes}, not {data.classes}")
     if _was_trained_on(trained := str(model.settings.get("dataset")), data.name):
@@ -76,14 +82,17 @@ class Experiment:
 
     def __init__(self, settings: Settings, data: Dataset | None = None) -> None:
         self.device = choose_device(settings.device)
-        data = data or load_dataset(settings.dataset, settings.data_dir)
+        stored = storage.load(settings.checkpoint) if settings.checkpoint else None
+        dataset = settings.dataset or _default_dataset(stored)
+        data = data or load_dataset(dataset, settings.data_dir)
         self.data = data.for_validation() if settings.validation else data
-        self.loaded = _checkpoint(settings, self.data)
+        self.loaded = _fitted(stored, settings, self.data) if stored else None
         made = self.loaded.settings if self.loaded else {}
         names = [str(made.get("backend", "checkpoint"))] if self.loaded else settings.backend
         own_eps = made.get("eps", 0.1) if made.get("norm") == settings.norm else 0.1
         self.settings = replace(
             settings,
+            dataset=dataset,
             backend=list(dict.fromkeys(names or [_DEFAULT_BACKENDS[settings.norm]])),
             certifier=list(dict.fromkeys(settings.certifier)),
             eps=list(dict.fromkeys(settings.eps or [own_eps])),
@@ -106,6 +115,7 @@ class Experiment:
         cells = list(itertools.product(settings.backend, settings.eps, settings.seed))
         for name, eps, seed in cells:
             if any((r["backend"], r["eps"], r["seed"]) == (name, eps, seed) for r in results.rows):
+                print(f"{results.folder} has {name} at {show_budget(eps)} already", file=sys.stderr)
                 continue
             stem = (
                 "model" if len(cells) == 1 or self.loaded else file_stem("model", name, eps, seed)
@@ -170,6 +180,7 @@ class Experiment:
             "data": data.name,
             "settings": {k: v for k, v in asdict(settings).items() if k not in ("out", "data_dir")},
             "inputs": {
+                "release": importlib.metadata.version("lipsense"),
                 "data content": _digest(*tensors),
                 "rule text": self.reasoner and _digest(self.reasoner.kb.text.encode()),
                 "checkpoint content": settings.checkpoint

@@ -13,7 +13,7 @@ class Settings:
     """One model is trained for each backend, eps and seed. Empty choices take their defaults."""
 
     norm: str
-    dataset: str = "mnist-5k"
+    dataset: str | None = None
     data_dir: Path = Path("data")
     backend: Sequence[str] = ()
     certifier: Sequence[str] = ()
@@ -68,7 +68,7 @@ def parse_settings(norm: str, description: str | None, argv: Sequence[str] | Non
         "--dataset",
         metavar="NAME_OR_PATH",
         help="mnist-5k (default, offline), mnist, "
-        "fashion-mnist, cifar10, or a folder with train/ and test/ class folders",
+        "fashion-mnist, cifar10, or a folder with train/ and test/ class folders; a checkpoint defaults to its own",
     )
     add("--data-dir", type=Path, metavar="DIR", help="torchvision's root (default: data)")
     add(
