@@ -20,7 +20,7 @@ def main() -> None:
     add = parser.add_argument
     add("--data-dir", type=Path, default=Path("data"), help="torchvision's root")
     add("--cifar", default="cifar10", help="cifar10, or a folder of its images")
-    add("--seconds", type=positive, default=30, help="training time for each model")
+    add("--seconds", type=positive, default=20, help="training time for each model")
     add("--limit", type=count, default=1000, help="test images; slow certifiers get a fifth")
     add("--out", type=Path, default=Path("runs/backend-tables"))
     options = parser.parse_args()

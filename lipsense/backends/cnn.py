@@ -12,7 +12,7 @@ from lipsense.layers import Affine
 # preset: (channels, kernel, stride) of each convolution, and the dense layer's width
 _SHAPES = {
     "quick": ([(8, 4, 2), (16, 4, 2)], 100),
-    "standard": ([(16, 4, 2), (32, 4, 2)], 256),
+    "standard": ([(16, 3, 2), (32, 3, 2)], 256),
     "paper": ([(64, 3, 1), (64, 3, 1), (128, 4, 2), (128, 3, 1), (128, 3, 1)], 512),
 }
 

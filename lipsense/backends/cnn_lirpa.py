@@ -15,9 +15,17 @@ _WARM_UP = 0.03  # the share of training that sees no perturbation
 
 
 def _training_budget(task: Task) -> float:
-    """More than is certified. Long runs on grey images gain from much more (Gowal et al., 2018)."""
+    """More than is certified, and most on grey images in runs long enough to fit it."""
     generous = task.preset != "quick" and task.norm == "linf" and task.input_shape[0] == 1
-    return max(1.1 * task.eps, generous * (task.eps + min(task.eps, task.std / 3)))
+    return task.eps * (1.3 if generous else 1.1)
+
+
+def _penalty(layer: nn.Module) -> Tensor | float:
+    if isinstance(layer, nn.Linear | nn.Conv2d):  # every small weight widens a box
+        return 2e-5 * layer.weight.abs().sum()
+    if isinstance(layer, nn.BatchNorm1d | nn.BatchNorm2d):  # bounds favour channels that never fire
+        return 0.1 * (-layer.bias - 1.5 * layer.weight.abs()).relu().sum()
+    return 0.0
 
 
 class _BoundTrained(Backend):
@@ -26,12 +34,12 @@ class _BoundTrained(Backend):
     samples: tuple[int, int, int]  # quick, standard, paper
     batch_size = 128
     default_certifier = "ibp"
-    ramp = 0.5  # the share of training that the budget takes to reach its end
+    ramp = 0.3  # the share of training that the budget takes to reach its end
 
     def __init__(self, task: Task) -> None:
         auto_lirpa()  # say at once if it is missing
         samples = self.samples[("quick", "standard", "paper").index(task.preset)]
-        rate = {"quick": 1e-2, "standard": 5e-3, "paper": 1e-3}[task.preset]
+        rate = {"quick": 1e-2, "standard": 4e-3, "paper": 1e-3}[task.preset]
         recipe = Recipe(samples, self.batch_size, rate, clip=10.0)
         super().__init__(task, relu_network(task), self.default_certifier, recipe)
         for layer in self.network[:-1]:
@@ -60,7 +68,8 @@ class _BoundTrained(Backend):
             return clean
         eps = x.new_full((len(x),), _training_budget(self.task) * grown**1.5, dtype=torch.float64)
         bound = self.bound(functools.partial(self.relaxation.lower, x, eps, goal.matrix), grown)
-        return torch.lerp(clean, goal.cross_entropy(bound + goal.offset), grown)
+        robust = goal.cross_entropy(bound + goal.offset)
+        return torch.lerp(clean, robust, grown) + sum(map(_penalty, self.network))
 
     def bound(self, lower: Callable[[str], Tensor], grown: float) -> Tensor:
         raise NotImplementedError
@@ -73,7 +82,7 @@ class _BoundTrained(Backend):
 class Ibp(_BoundTrained):
     """Interval bound propagation (Gowal et al., 2018)."""
 
-    samples = 400_000, 2_400_000, 12_000_000
+    samples = 400_000, 2_800_000, 12_000_000
 
     def bound(self, lower: Callable[[str], Tensor], grown: float) -> Tensor:
         return lower("IBP")
