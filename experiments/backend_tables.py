@@ -35,8 +35,8 @@ def main() -> None:
         rows: dict[str, list[tables.Row]] = {"linf": [], "l2": []}
         for norm, name in itertools.product(rows, BACKENDS):
             settings = Settings(
-                norm,
-                dataset,
+                norm=norm,
+                dataset=dataset,
                 backend=[name],
                 eps=budgets,
                 reasoning=["exact"],
@@ -46,9 +46,9 @@ def main() -> None:
             )
             rows[norm] += runner.Experiment(settings, data).run().rows
         for norm, found in rows.items():
-            found.sort(key=lambda row: row["eps"])
-            report.append(f"### {data.name}, {norm}\n\n{tables.markdown(found)}")
-            write_atomically(options.out / f"{data.name}-{norm}.tex", tables.latex(found).encode())
+            table = tables.accuracies(sorted(found, key=lambda row: row["eps"]))
+            report.append(f"### {data.name}, {norm}\n\n{table.markdown()}")
+            write_atomically(options.out / f"{data.name}-{norm}.tex", table.latex().encode())
     write_atomically(options.out / "tables.md", "\n".join(report).encode())
     print("\n".join(report))
 

@@ -1,7 +1,8 @@
 """Certified robustness from Lipschitz sensors and Markov-logic reasoning."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from lipsense.lazy import exports
 
 if TYPE_CHECKING:
     from lipsense.attack import pgd as pgd
@@ -14,28 +15,13 @@ if TYPE_CHECKING:
     from lipsense.storage import load as load
     from lipsense.storage import save as save
 
-# Names resolve on first use, so that `--help` does not wait for torch.
-_HOMES = {
-    "Certificate": "certification",
-    "Classifier": "model",
-    "InputError": "errors",
-    "KnowledgeBase": "reasoning.knowledge_base",
-    "certify": "certification",
-    "layer_constants": "bounds.lipschitz",
-    "load": "storage",
-    "pgd": "attack",
-    "save": "storage",
-}
-__all__ = list(_HOMES)
-
-
-def __getattr__(name: str) -> Any:
-    if name == "layers":
-        return importlib.import_module("lipsense.layers")
-    if name not in _HOMES:
-        raise AttributeError(f"module 'lipsense' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"lipsense.{_HOMES[name]}"), name)
-
-
-def __dir__() -> list[str]:
-    return __all__
+__all__, __getattr__, __dir__ = exports(
+    __name__,
+    ("layers",),
+    attack=["pgd"],
+    certification=["Certificate", "certify"],
+    errors=["InputError"],
+    model=["Classifier"],
+    storage=["load", "save"],
+    **{"bounds.lipschitz": ["layer_constants"], "reasoning.knowledge_base": ["KnowledgeBase"]},
+)

@@ -1,38 +1,37 @@
 """Projected gradient descent against the whole pipeline, sensors and reasoning together."""
 
 import math
+from typing import Protocol
 
 import torch
 from torch import Tensor, nn
 
 from lipsense.errors import InputError
-from lipsense.model import CHUNK, Classifier, as_classifier
-from lipsense.network import run_surrogate
-from lipsense.threat import check_budget, per_sample, project
+from lipsense.model import CHUNK, as_classifier
+from lipsense.threat import Ball, check_budget, per_sample
 
 # A maximum passes its gradient to one input, so distance layers lend that of an lp norm instead.
 _POWERS = (16.0, 32.0, 64.0, 256.0)
 _MOMENTUM = 0.7
+_SPHERE = Ball("l2")
 
 
-def _unit(direction: Tensor, norm: str) -> Tensor:
-    """The step of length 1 that goes furthest along `direction`."""
-    if norm == "linf":
-        return direction.sign()
-    direction = direction / per_sample(direction.flatten(1).abs().amax(1), direction).clamp_min(
-        1e-30
-    )
-    return direction / per_sample(direction.flatten(1).norm(dim=1), direction).clamp_min(1e-30)
+class Target(Protocol):
+    """Class scores, and a stand-in for them that grows more faithful as p rises."""
+
+    def __call__(self, x: Tensor) -> Tensor: ...
+
+    def surrogate(self, x: Tensor, p: float) -> Tensor: ...
 
 
 def _descend(
-    model: Classifier,
+    model: Target,
     x: Tensor,
     y: Tensor,
     target: Tensor | None,
     start: Tensor,
-    norm: str,
-    eps: float,
+    ball: Ball,
+    eps: Tensor,
     steps: int,
 ) -> tuple[Tensor, Tensor]:
     """One run. Returns the last points, and which of them the real model gets wrong."""
@@ -41,47 +40,39 @@ def _descend(
     for step in range(steps):
         with torch.enable_grad():
             point = points[rows].requires_grad_()
-            p = _POWERS[step * len(_POWERS) // steps]
-            scores = model.decide(run_surrogate(model.network, point, p))
+            scores = model.surrogate(point, _POWERS[step * len(_POWERS) // steps])
             own = y[rows, None]
             rivals = scores.scatter(1, own, -torch.inf) - scores.gather(1, own)
             gain = rivals.amax(1) if target is None else rivals.gather(1, target[rows, None])
             gradient = torch.autograd.grad(gain.sum(), point)[0].nan_to_num()
-        suspects = rows[rivals.amax(1) >= 0]
-        fooled[suspects] = model(points[suspects]).argmax(1) != y[suspects]
-        rows, gradient = rows[~fooled[rows]], gradient[~fooled[rows]]
+        if len(suspects := rows[rivals.amax(1) >= 0]):
+            fooled[suspects] = model(points[suspects]).argmax(1) != y[suspects]
+            rows, gradient = rows[~fooled[rows]], gradient[~fooled[rows]]
         if not len(rows):
-            break
-        if model.domain:  # pushing against the domain's edge would waste an l2 budget
-            low, high = model.domain
+            return points, fooled
+        if ball.domain:  # pushing against the domain's edge would waste an l2 budget
+            low, high = ball.domain
             gradient = gradient * torch.where(gradient > 0, points[rows] < high, points[rows] > low)
-        velocity[rows] = _MOMENTUM * velocity[rows] + _unit(gradient, "l2")
-        length = eps * (0.02 + (1 + math.cos(math.pi * step / steps)) / 2)
-        moved = points[rows] + length * _unit(velocity[rows], norm)
-        points[rows] = project(moved, x[rows], norm, eps, model.domain)
+        velocity[rows] = _MOMENTUM * velocity[rows] + _SPHERE.steepest(gradient)
+        length = eps[rows].to(x.dtype) * (0.02 + (1 + math.cos(math.pi * step / steps)) / 2)
+        moved = points[rows] + per_sample(length, x) * ball.steepest(velocity[rows])
+        points[rows] = ball.project(moved, x[rows], eps[rows])
     fooled[rows] = model(points[rows]).argmax(1) != y[rows]
     return points, fooled
 
 
-def pgd(
-    model: nn.Module,
+def search(
+    model: Target,
     x: Tensor,
     y: Tensor,
-    norm: str = "linf",
-    eps: float = 0.0,
+    ball: Ball,
+    eps: Tensor,
     *,
     steps: int = 40,
     restarts: int = 5,
     seed: int = 0,
 ) -> tuple[Tensor, Tensor]:
-    """Look within eps of x for inputs that `model` does not classify as y.
-
-    Returns the inputs found (x where there is none), and a Boolean [batch] that marks them. The
-    first run starts at x; each later one starts at random and aims at the next closest class.
-    """
-    check_budget(norm, eps)
-    model = as_classifier(model)
-    model.check_inputs(x)
+    """`pgd` on any target and ball, with a float64 budget for each sample."""
     with torch.inference_mode(False), torch.no_grad(), torch.random.fork_rng():
         torch.manual_seed(seed)
         x, y = x.detach().clone(), y.long().clone()
@@ -92,11 +83,27 @@ def pgd(
         closest = scores.scatter(1, y[:, None], -torch.inf).argsort(1, descending=True)[:, :-1]
         for restart in range(restarts):
             for rows in (~fooled).nonzero()[:, 0].split(CHUNK) if not fooled.all() else ():
-                start, target = x[rows], None
+                start, target, reach = x[rows], None, eps[rows]
                 if restart:
                     target = closest[rows, (restart - 1) % closest.shape[1]]
-                    noise = eps * _unit(torch.randn_like(start), norm) * torch.rand_like(start)
-                    start = project(start + noise, start, norm, eps, model.domain)
-                points, won = _descend(model, x[rows], y[rows], target, start, norm, eps, steps)
+                    noise = ball.steepest(torch.randn_like(start)) * torch.rand_like(start)
+                    start = ball.project(start + per_sample(reach, x) * noise, start, reach)
+                points, won = _descend(model, x[rows], y[rows], target, start, ball, reach, steps)
                 found[rows[won]], fooled[rows] = points[won], won
     return found, fooled
+
+
+def pgd(
+    model: nn.Module, x: Tensor, y: Tensor, norm: str = "linf", eps: float = 0.0, **effort: int
+) -> tuple[Tensor, Tensor]:
+    """Look within eps of x for inputs that `model` does not classify as y.
+
+    Returns the inputs found (x where there is none), and a Boolean [batch] that marks them. There
+    are `restarts` = 5 runs of `steps` = 40, under `seed` = 0. The first starts at x; each later one
+    starts at random and aims at the next closest class.
+    """
+    check_budget(norm, eps)
+    model = as_classifier(model)
+    model.check_inputs(x)
+    budgets = x.new_full((len(x),), eps, dtype=torch.float64)
+    return search(model, x, y, Ball(norm, model.domain), budgets, **effort)

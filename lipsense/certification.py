@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from lipsense import bounds
 from lipsense.bounds.base import Certifier
 from lipsense.devices import clock
-from lipsense.errors import InputError
 from lipsense.layers import Smoothed
 from lipsense.model import Classifier, as_classifier
 from lipsense.reasoning.odds import check_method
@@ -80,8 +79,7 @@ def certify(
     model = as_classifier(model)
     model.check_inputs(x)
     x = x.clone() if x.is_inference() else x
-    if not all(bool(tensor.isfinite().all()) for tensor in model.state_dict().values()):
-        raise InputError("the model's weights hold a NaN or an infinity")
+    model.check_weights()
     if reasoning is not None:
         check_method(reasoning)
     method = (reasoning or model.reasoner.best_method) if model.reasoner else None

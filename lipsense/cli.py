@@ -12,6 +12,7 @@ from lipsense.experiment.settings import count, parse_settings
 @contextlib.contextmanager
 def plain_errors() -> Iterator[None]:
     """Exit with 2 on bad input, 3 on a broken certificate and 130 on Ctrl-C."""
+    sys.path.append("")  # lets --backend name a module in the working directory
     try:
         yield
     except (InputError, OSError, UnsoundCertificateError) as error:
@@ -25,13 +26,9 @@ def experiment(norm: str, description: str | None, argv: Sequence[str] | None = 
     """Train, certify and attack in `norm` as the options say, and print the table."""
     settings = parse_settings(norm, description, argv)
     with plain_errors():
-        from lipsense.experiment import runner, tables
+        from lipsense.experiment import runner
 
-        sys.path.append("")  # lets --backend name a module in the working directory
-        results = runner.Experiment(settings).run()
-        print(
-            f"\n{results.run['data']}\n\n{tables.markdown(results.rows)}\nSaved in {results.folder}"
-        )
+        print(runner.Experiment(settings).run().summary())
 
 
 def main(argv: Sequence[str] | None = None) -> None:

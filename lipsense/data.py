@@ -3,6 +3,7 @@
 import importlib.resources
 import socket
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,8 @@ import torch
 from torch import Tensor
 
 from lipsense.errors import InputError
+from lipsense.files import digest
+from lipsense.threat import Domain
 
 _DIGITS = [str(digit) for digit in range(10)]
 _CIFAR10 = "airplane automobile bird cat deer dog frog horse ship truck".split()  # noqa: SIM905
@@ -30,6 +33,9 @@ class Split:
     def __getitem__(self, rows: Tensor | slice) -> "Split":
         return Split(self.x[rows], self.y[rows])
 
+    def to(self, device: torch.device) -> "Split":
+        return Split(self.x.to(device), self.y.to(device))
+
     def spread_sample(self, count: int | None) -> Tensor:
         """Up to `count` row numbers, the same on every run, with no bias from the file's order."""
         if count is None or count >= len(self):
@@ -49,7 +55,7 @@ class Dataset:
     rules: str | None = None
     shift: int = 0
     flip: bool = False
-    domain: tuple[float, float] = (0.0, 1.0)
+    domain: Domain = (0.0, 1.0)
 
     def for_validation(self) -> "Dataset":
         """Test on a sixth of the training set, and train on the rest."""
@@ -57,6 +63,11 @@ class Dataset:
         held[self.train.spread_sample(max(1, len(self.train) // 6))] = True
         name = self.name + HELD_OUT
         return replace(self, name=name, train=self.train[~held], test=self.train[held])
+
+    @cached_property
+    def digest(self) -> str:
+        splits = self.train, self.test
+        return digest(*(t.contiguous().numpy() for s in splits for t in (s.x, s.y)))
 
     def augment(self, x: Tensor) -> Tensor:
         """Shift each image by up to `shift` pixels, and mirror half of them if `flip`."""

@@ -1,8 +1,26 @@
-"""Writing files so that a reader sees all of one or none of it."""
+"""Reading files, naming them by content, and writing them so that none is seen half done."""
 
+import hashlib
 import os
 import uuid
 from pathlib import Path
+from typing import Any
+
+from lipsense.errors import InputError
+
+
+def digest(*buffers: Any) -> str:
+    state = hashlib.sha256()
+    for buffer in buffers:
+        state.update(buffer)
+    return state.hexdigest()[:16]
+
+
+def read_text(path: str | Path) -> str:
+    try:
+        return Path(path).read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text; save it as UTF-8") from None
 
 
 def write_atomically(path: Path, content: bytes) -> None:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from lipsense.errors import InputError
-from lipsense.network import freeze, refuse_hooks, run
+from lipsense.network import freeze, refuse_hooks, run, run_surrogate
 from lipsense.reasoning.decision import Reasoner
 from lipsense.reasoning.knowledge_base import KnowledgeBase
 from lipsense.specification import LogitBounds
@@ -49,9 +49,13 @@ class Classifier(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         return self.decide(self.logits(x))
 
+    def surrogate(self, x: Tensor, p: float) -> Tensor:
+        """Nearly the scores, but quicker, and with gradients that suit an attack."""
+        return self.decide(run_surrogate(self.network, x, p))
+
     def logits(self, x: Tensor) -> Tensor:
         """The sensors' outputs, as float64 [batch, sensors]."""
-        self._check_shape(x)
+        check_shape(x, self.input_shape, self.domain)
         logits = torch.cat([run(self.network, part) for part in x.split(CHUNK)]).double()
         expected = len(self.reasoner.kb.sensors) if self.reasoner else logits.shape[-1]
         if logits.shape != (len(x), expected):
@@ -69,9 +73,17 @@ class Classifier(nn.Module):
         """[batch, classes - 1]: lower bounds on score[y] minus each other score."""
         if self.reasoner:
             return self.reasoner.margins(bounds, y, method or self.reasoner.best_method)
-        device = bounds.magnitude.device
-        readout = self.decide(torch.eye(bounds.sensors, device=device)).T
+        readout = self._readout(bounds)
         return bounds.lower(readout[y] - torch.cat([readout[:y], readout[y + 1 :]]))
+
+    def differences(self, bounds: LogitBounds) -> Tensor:
+        """[batch, i, j]: lower bounds on score[i] - score[j], for a model without reasoning."""
+        readout = self._readout(bounds)
+        pairs = readout[:, None] - readout
+        return bounds.lower(pairs.flatten(0, 1)).unflatten(1, pairs.shape[:2])
+
+    def _readout(self, bounds: LogitBounds) -> Tensor:
+        return self.decide(torch.eye(bounds.sensors, device=bounds.magnitude.device)).T
 
     def without_reasoning(self) -> "Classifier":
         """The same sensors, deciding by the class sensors alone."""
@@ -98,28 +110,37 @@ class Classifier(nn.Module):
         ruled.reasoner = Reasoner(KnowledgeBase.parse(text, sensors, source=source), atoms)
         return ruled
 
+    def check_weights(self) -> None:
+        if not all(bool(tensor.isfinite().all()) for tensor in self.state_dict().values()):
+            raise InputError("the model's weights hold a NaN or an infinity")
+
     def check_inputs(self, x: Tensor) -> None:
         """Refuse inputs about which a certificate would say nothing."""
-        self._check_shape(x)
-        if not x.numel():
-            return
-        low, high = x.aminmax()
-        if not (low.isfinite() and high.isfinite()):
-            raise InputError("the inputs hold a NaN or an infinity")
-        if self.domain and (low < self.domain[0] or high > self.domain[1]):
-            raise InputError(
-                f"the inputs span [{low:g}, {high:g}], outside the model's range "
-                f"[{self.domain[0]:g}, {self.domain[1]:g}]"
-            )
+        check_shape(x, self.input_shape, self.domain)
+        check_range(x, self.domain)
 
-    def _check_shape(self, x: Tensor) -> None:
-        if not isinstance(x, Tensor) or x.dtype not in (torch.float32, torch.float64):
-            found = x.dtype if isinstance(x, Tensor) else type(x).__name__
-            within = f" in [{self.domain[0]:g}, {self.domain[1]:g}]" if self.domain else ""
-            raise InputError(f"inputs must be a float32 or float64 tensor{within}, got {found}")
-        if x.ndim < 2 or (self.input_shape and x.shape[1:] != self.input_shape):
-            shape = ", ".join(map(str, self.input_shape or ["..."]))
-            raise InputError(f"expected inputs of shape [batch, {shape}], got {list(x.shape)}")
+
+def check_shape(x: Tensor, shape: tuple[int, ...] | None, domain: Domain) -> None:
+    if not isinstance(x, Tensor) or x.dtype not in (torch.float32, torch.float64):
+        found = x.dtype if isinstance(x, Tensor) else type(x).__name__
+        within = f" in [{domain[0]:g}, {domain[1]:g}]" if domain else ""
+        raise InputError(f"inputs must be a float32 or float64 tensor{within}, got {found}")
+    if x.ndim < 2 or (shape and x.shape[1:] != shape):
+        sizes = ", ".join(map(str, shape or ["..."]))
+        raise InputError(f"expected inputs of shape [batch, {sizes}], got {list(x.shape)}")
+
+
+def check_range(x: Tensor, domain: Domain) -> None:
+    if not x.numel():
+        return
+    low, high = x.aminmax()
+    if not (low.isfinite() and high.isfinite()):
+        raise InputError("the inputs hold a NaN or an infinity")
+    if domain and (low < domain[0] or high > domain[1]):
+        raise InputError(
+            f"the inputs span [{low:g}, {high:g}], outside the model's range "
+            f"[{domain[0]:g}, {domain[1]:g}]"
+        )
 
 
 def as_classifier(model: nn.Module) -> Classifier:

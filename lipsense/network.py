@@ -1,6 +1,7 @@
 """Frozen networks: flat sequences of known layers, and the arithmetic in which they run."""
 
 import copy
+import functools
 import math
 
 import torch
@@ -17,6 +18,7 @@ SETTINGS: dict[type, tuple[str, ...]] = {
     layers.Affine: (),
     layers.GroupSort: ("size",),
     layers.LinfDistance: ("in_features", "out_features"),
+    layers.Residual: (),
     layers.Smoothed: ("sigma", "votes", "samples", "confidence"),
     layers.SortNetLayer: ("in_features", "out_features", "keep", "k"),
     nn.AdaptiveAvgPool2d: ("output_size",),
@@ -49,6 +51,11 @@ SETTINGS: dict[type, tuple[str, ...]] = {
     nn.Tanh: (),
     nn.Unflatten: ("dim", "unflattened_size"),
 }
+# The constructor arguments that are networks themselves.
+NESTED: dict[type, tuple[str, ...]] = {
+    layers.Residual: ("branch", "shortcut"),
+    layers.Smoothed: ("base",),
+}
 _CONSTRAINED = {
     layers.AOLConv2d,
     layers.OrthogonalConv2d,
@@ -80,6 +87,14 @@ def refuse_hooks(module: nn.Module) -> None:
         raise InputError(f"cannot bound {name}: a hook or __call__ may change what it computes")
 
 
+def _check_paths(residual: nn.Module) -> None:
+    for layer in residual.modules():
+        if isinstance(layer, layers.LinfDistance | layers.Smoothed):
+            raise InputError(f"cannot bound {type(layer).__name__} inside Residual")
+        if getattr(layer, "inplace", False):
+            raise InputError("cannot bound Residual: an in-place layer may change the other path")
+
+
 def _primitives(module: nn.Module) -> list[nn.Module]:
     refuse_hooks(module)
     kind = parametrize.type_before_parametrizations(module)
@@ -101,8 +116,11 @@ def _primitives(module: nn.Module) -> list[nn.Module]:
         return [layers.GroupSort(2)]
     if isinstance(module, nn.Hardtanh) and kind is nn.ReLU6:
         return [nn.Hardtanh(module.min_val, module.max_val)]
-    if isinstance(module, layers.Smoothed) and kind is layers.Smoothed:
-        return [layers.Smoothed(freeze(module.base), **settings_of(module))]  # type: ignore[arg-type]
+    if kind in NESTED:
+        parts = {name: freeze(getattr(module, name)) for name in NESTED[kind]}
+        if kind is layers.Residual:
+            _check_paths(module)
+        return [kind(**parts, **settings_of(module))]
     if type(module) not in SETTINGS or getattr(module, "return_indices", False):
         raise InputError(
             f"cannot bound the layer {kind.__name__}; a network must be an "
@@ -125,6 +143,8 @@ def run_layer(layer: nn.Module, x: Tensor) -> Tensor:
     """The layer as it is certified: distances in their weights' dtype, other sums in float64."""
     if isinstance(layer, layers.LinfDistance):
         return layer.exact(x)
+    if isinstance(layer, layers.Residual):
+        return layer.add(functools.partial(run, x=x.double()))
     if type(layer) in LOSSLESS or isinstance(layer, layers.Smoothed):
         return layer(x)
     if isinstance(layer, nn.Linear | nn.Conv2d):
@@ -162,6 +182,8 @@ def run_surrogate(network: nn.Sequential, x: Tensor, p: float) -> Tensor:
             x = layer.surrogate(x, p)
         elif isinstance(layer, layers.Smoothed):
             x = layer.surrogate(x)
+        elif isinstance(layer, layers.Residual):
+            x = layer.add(functools.partial(run_surrogate, x=x, p=p))
         elif isinstance(layer, nn.Linear | nn.Conv2d):
             x = layer(x.to(layer.weight.dtype))
         else:

@@ -42,6 +42,21 @@ class Box(LogitBounds):
         return self.ends
 
 
+class Tightest(LogitBounds):
+    """Logits that lie within each of several bounds."""
+
+    def __init__(self, parts: list[LogitBounds]) -> None:
+        self.parts, self.sensors = parts, parts[0].sensors
+        self.magnitude = torch.stack([part.magnitude for part in parts]).amin(0)
+
+    @classmethod
+    def of(cls, parts: list[LogitBounds]) -> LogitBounds:
+        return cls(parts) if len(parts) > 1 else parts[0]
+
+    def lower(self, matrix: Tensor) -> Tensor:
+        return torch.stack([part.lower(matrix) for part in self.parts]).amax(0)
+
+
 @dataclass(frozen=True)
 class Goal:
     """What a training batch should make large: the margins matrix . z + offset.

@@ -1,6 +1,7 @@
 """The set of inputs that an attacker may choose from."""
 
 import math
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -39,15 +40,36 @@ def enclosing_box(x: Tensor, eps: Tensor, domain: Domain) -> tuple[Tensor, Tenso
     return clip(centre - reach, domain), clip(centre + reach, domain)
 
 
-def project(point: Tensor, x: Tensor, norm: str, eps: float, domain: Domain) -> Tensor:
-    """Pull `point` into the ball around x and the domain. Rounding never leaves it outside."""
-    centre = x.double()
-    delta, eps = point.double() - centre, eps * (1 - 2.0**-40)
-    if norm == "linf":
-        delta = delta.clamp(-eps, eps)
-    else:
-        length = per_sample(delta.flatten(1).norm(dim=1), delta)
-        delta = delta * (eps / length.clamp_min(1e-300)).clamp_max(1)
-    rounded = (centre + delta).to(x.dtype)
-    overshot = (rounded.double() - centre).abs() > delta.abs()
-    return clip(rounded.nextafter(x).where(overshot, rounded), domain)
+@dataclass(frozen=True)
+class Ball:
+    """The inputs within eps of a centre, in `norm` and inside `domain`. eps may be one a sample."""
+
+    norm: str
+    domain: Domain = None
+
+    def lengths(self, delta: Tensor) -> Tensor:
+        """For each entry, the length that the budget limits. It broadcasts over `delta`."""
+        if self.norm == "linf":
+            return delta.abs()
+        return per_sample(delta.flatten(1).norm(dim=1), delta)
+
+    def steepest(self, direction: Tensor) -> Tensor:
+        """The step of length 1 that goes furthest along `direction`."""
+        top = per_sample(direction.detach().flatten(1).abs().amax(1), direction)
+        direction = direction / top.where(top > 0, 1)  # the squares of tiny entries would underflow
+        lengths = self.lengths(direction)
+        return direction / lengths.where(lengths > 0, 1)
+
+    def shrink(self, delta: Tensor, eps: Tensor | float) -> Tensor:
+        """The nearest change within the budget, up to rounding."""
+        reach = per_sample(torch.as_tensor(eps, dtype=delta.dtype, device=delta.device), delta)
+        lengths = self.lengths(delta)
+        return delta * (reach / lengths).where(lengths > reach, 1)
+
+    def project(self, point: Tensor, x: Tensor, eps: Tensor | float) -> Tensor:
+        """Pull `point` into the ball around x. Rounding never leaves it outside."""
+        centre = x.double()
+        delta = self.shrink(point.double() - centre, eps * (1 - 2.0**-40))
+        rounded = (centre + delta).to(x.dtype)
+        overshot = (rounded.double() - centre).abs() > delta.abs()
+        return clip(rounded.nextafter(x).where(overshot, rounded), self.domain)

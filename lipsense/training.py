@@ -3,13 +3,14 @@
 import functools
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from tqdm import tqdm
 
-from lipsense.backends import Backend, Task
+from lipsense.backends import Backend, Recipe, Task
 from lipsense.data import Dataset
 from lipsense.errors import InputError
 from lipsense.model import Classifier
@@ -52,6 +53,51 @@ def _batches(count: int, size: int) -> Iterator[Tensor]:
         yield from torch.randperm(count).tensor_split(max(1, round(count / size)))
 
 
+def optimise(
+    groups: Sequence[tuple[nn.Module, float]],
+    loss_on: Callable[[Tensor, float], Tensor],
+    count: int,
+    recipe: Recipe,
+    *,
+    seconds: float | None = None,
+    label: str = "train",
+) -> int:
+    """Minimise `loss_on(rows, progress)` over `count` rows, and return the samples seen.
+
+    `groups` pairs each module with its share of the learning rate. They end in eval mode.
+    """
+    modules = nn.ModuleList(module for module, _ in groups).train()
+    optimiser = torch.optim.AdamW(
+        [{"params": module.parameters(), "share": share} for module, share in groups],
+        betas=recipe.betas,
+        eps=1e-10,
+        weight_decay=recipe.weight_decay,
+        fused=True,
+    )
+    seen, progress, start = 0, 0.0, time.perf_counter()
+    shape = "{desc} {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
+    with tqdm(total=1.0, desc=label, bar_format=shape, disable=None) as bar:
+        for rows in _batches(count, recipe.batch_size):
+            for group in optimiser.param_groups:
+                group["lr"] = group["share"] * recipe.rate_at(progress)
+            loss = loss_on(rows, progress)
+            if not loss.isfinite():
+                raise InputError(f"training diverged at {progress:.0%}: the loss is {loss.item()}")
+            optimiser.zero_grad()
+            loss.backward()
+            if recipe.clip is not None:
+                nn.utils.clip_grad_norm_(modules.parameters(), recipe.clip)
+            optimiser.step()
+            seen += len(rows)
+            progress = (time.perf_counter() - start) / seconds if seconds else seen / recipe.samples
+            bar.set_postfix_str(f"loss {loss.item():.3f}", refresh=False)
+            bar.update(min(progress, 1.0) - bar.n)
+            if progress >= 1:
+                break
+    modules.eval()
+    return seen
+
+
 def train(
     backend: Backend,
     data: Dataset,
@@ -63,32 +109,16 @@ def train(
 ) -> Classifier:
     """Train on the backend's device for its recipe's length, or for `epochs` or `seconds`."""
     recipe, device = backend.recipe, next(backend.parameters()).device
-    samples = recipe.samples if epochs is None else epochs * len(data.train)
-    images, labels = data.train.x.to(device), data.train.y.to(device)
-    objective = Objective(reasoner, device)
-    optimiser = torch.optim.Adam(backend.parameters(), betas=recipe.betas, eps=1e-10, fused=True)
-    backend.train()
-    seen, progress, start = 0, 0.0, time.perf_counter()
-    shape = "{desc} {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
-    with tqdm(total=1.0, desc=label, bar_format=shape, disable=None) as bar:
-        for rows in _batches(len(labels), recipe.batch_size):
-            rate = recipe.learning_rate * (1 + math.cos(math.pi * progress)) / 2
-            optimiser.param_groups[0]["lr"] = rate
-            goal_at = functools.partial(objective, labels[rows])
-            loss = backend.loss(data.augment(images[rows]), goal_at, progress)
-            if not loss.isfinite():
-                raise InputError(f"training diverged at {progress:.0%}: the loss is {loss.item()}")
-            optimiser.zero_grad()
-            loss.backward()
-            if recipe.clip is not None:
-                torch.nn.utils.clip_grad_norm_(backend.parameters(), recipe.clip)
-            optimiser.step()
-            seen += len(rows)
-            progress = (time.perf_counter() - start) / seconds if seconds else seen / samples
-            bar.set_postfix_str(f"loss {loss.item():.3f}", refresh=False)
-            bar.update(min(progress, 1.0) - bar.n)
-            if progress >= 1:
-                break
+    if epochs is not None:
+        recipe = replace(recipe, samples=math.ceil(epochs * len(data.train)))
+    split, objective = data.train.to(device), Objective(reasoner, device)
+
+    def loss_on(rows: Tensor, progress: float) -> Tensor:
+        goal_at = functools.partial(objective, split.y[rows])
+        return backend.loss(data.augment(split.x[rows]), goal_at, progress)
+
+    start = time.perf_counter()
+    seen = optimise([(backend, 1)], loss_on, len(split), recipe, seconds=seconds, label=label)
     model = assemble(backend, data, reasoner, _STATISTICS_SAMPLES)
-    model.settings |= {"epochs": seen / len(labels), "train_seconds": time.perf_counter() - start}
+    model.settings |= {"epochs": seen / len(split), "train_seconds": time.perf_counter() - start}
     return model

@@ -5,7 +5,7 @@ from torch import nn
 
 from lipsense import bounds, layers
 from lipsense.network import freeze, run
-from lipsense.threat import project
+from lipsense.threat import Ball
 
 SHAPE = (2, 6, 6)
 
@@ -61,6 +61,17 @@ NETWORKS = {
         nn.Flatten(),
         nn.Linear(16, 4),
     ],
+    "residual": lambda: [
+        layers.Residual(
+            nn.Sequential(nn.Conv2d(2, 3, 3, 2, 1), batch_norm(3), nn.ReLU(), nn.Conv2d(3, 3, 1)),
+            nn.Sequential(nn.Conv2d(2, 3, 1, 2), batch_norm(3)),
+        ),
+        nn.ReLU(),
+        layers.Residual(nn.Sequential(nn.Conv2d(3, 3, 3, 1, 1), nn.ReLU())),
+        nn.AdaptiveAvgPool2d(1),
+        nn.Flatten(),
+        nn.Linear(3, 4),
+    ],
     "the rest": lambda: [
         nn.Conv2d(2, 4, 3, padding=2, dilation=2, groups=2, padding_mode="reflect"),
         nn.LeakyReLU(-1.5),
@@ -97,7 +108,7 @@ def worst_found(network, x, matrix, norm, eps, domain):
             if norm == "linf"
             else nn.functional.normalize(move.flatten(1)).view_as(move)
         )
-        point = project(point.detach() + eps * move, centres, norm, eps, domain)
+        point = Ball(norm, domain).project(point.detach() + eps * move, centres, eps)
     return least.view(len(x), -1)
 
 

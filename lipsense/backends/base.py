@@ -1,5 +1,6 @@
 """What a sensing backend is told, and what it provides."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -27,13 +28,19 @@ class Task:
 
 @dataclass(frozen=True)
 class Recipe:
-    """Adam with a cosine decay, until `samples` training samples have been seen."""
+    """AdamW with a cosine decay, until `samples` training samples have been seen."""
 
     samples: int = 300_000
     batch_size: int = 128
     learning_rate: float = 2e-3
     betas: tuple[float, float] = (0.9, 0.99)
     clip: float | None = None  # the largest gradient norm
+    weight_decay: float = 0.0
+    warm_up: float = 0.0  # the share of training over which the rate climbs
+
+    def rate_at(self, progress: float) -> float:
+        climb = min(0.05 + progress / self.warm_up, 1) if self.warm_up else 1
+        return self.learning_rate * climb * (1 + math.cos(math.pi * progress)) / 2
 
 
 class Backend(nn.Module):

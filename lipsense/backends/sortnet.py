@@ -36,15 +36,11 @@ class SortNetWithHead(_Subsampled):
 
     def loss(self, x: Tensor, goal_at: GoalAt, progress: float) -> Tensor:
         self.relax(progress)
-        *head, last = self.network[self.depth :]
+        head, last = self.network[self.depth : -1], self.network[-1]
         features = self.network[: self.depth](x)
         goal = goal_at(self.network[self.depth :](features))
-        reach = (
-            1.1 * self.task.eps / self.task.std * min(2 * progress, 1)
-        )  # the body is 1-Lipschitz
-        lower, upper = features - reach, features + reach
-        for layer in head:
-            lower, upper = propagate(layer, lower, upper)
+        reach = 1.1 * self.task.eps / self.task.std * min(2 * progress, 1)
+        lower, upper = propagate(head, features - reach, features + reach)  # a 1-Lipschitz body
         centre, spread = ((lower + upper) / 2).float(), ((upper - lower) / 2).float()
         loss = ((goal.matrix @ last.get_parameter("weight")).abs() * spread[:, None]).sum(2)
         return goal.cross_entropy(goal.margins(last(centre)) - loss)

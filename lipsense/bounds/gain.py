@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from lipsense import layers
 from lipsense.bounds.spectral import convolution_norm, padding_copies, spectral_norm
 from lipsense.errors import InputError
-from lipsense.network import LOSSLESS
+from lipsense.network import LOSSLESS, run_layer
 from lipsense.specification import ROUNDOFF
 
 _SPARE = 1 + 2.0**-30  # covers the float64 sums that compute a constant
@@ -84,6 +84,36 @@ def _uniform(slope: float, outputs: int, offset: float = 0.0, rounding: float = 
     return Gain(slope, slope, slope, outputs, offset, rounding)
 
 
+@torch.no_grad()
+def gains_along(network: nn.Sequential, example: Tensor) -> list[Gain]:
+    gains, x = [], example[:1]
+    for layer in network:
+        y = run_layer(layer, x)
+        gains.append(gain_of(layer, x, y.numel()))
+        x = y
+    return gains
+
+
+def _path(network: nn.Sequential, x: Tensor) -> tuple[float, ...]:
+    """The constants, offset and rounding of layers in a row. Relative errors add up."""
+    linf, offset, rounding, growth = 1.0, 0.0, 0.0, 1.0
+    unit = torch.ones((), dtype=torch.float64)
+    change = unit, unit
+    for gain in gains_along(network, x):
+        linf, offset = linf * gain.linf * _SPARE, (offset * gain.linf + gain.offset) * _SPARE
+        change, rounding = gain.stretch(*change), rounding + gain.rounding
+        growth *= max(1, gain.linf + gain.offset)
+    if not growth < 1e200:  # inside the path, values could overflow or underflows grow large
+        raise InputError("the weights inside Residual are too large to bound")
+    return linf, change[1].item(), change[0].item(), offset, 2 * math.expm1(rounding)
+
+
+def _residual(layer: layers.Residual, x: Tensor, outputs: int) -> Gain:
+    pairs = zip(_path(layer.branch, x), _path(layer.shortcut, x), strict=True)
+    linf, l2, l2_to_linf, offset, rounding = ((a + b) * _SPARE for a, b in pairs)
+    return Gain(linf, l2, l2_to_linf, outputs, offset, rounding + 2 * ROUNDOFF)
+
+
 def gain_of(layer: nn.Module, x: Tensor, outputs: int) -> Gain:
     """The gain of a frozen layer on inputs shaped like x."""
     match layer:
@@ -98,6 +128,8 @@ def gain_of(layer: nn.Module, x: Tensor, outputs: int) -> Gain:
             return _linear(layer, x, outputs)
         case nn.MaxPool2d() | nn.AvgPool2d() | nn.AdaptiveAvgPool2d():
             return _pool(layer, x, outputs)
+        case layers.Residual():
+            return _residual(layer, x, outputs)
         case layers.Affine():
             return _uniform(_largest(layer.scale), outputs, _largest(layer.shift), 2 * ROUNDOFF)
         case nn.LeakyReLU():

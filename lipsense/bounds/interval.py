@@ -29,14 +29,21 @@ def propagate(layer: nn.Module, lower: Tensor, upper: Tensor) -> tuple[Tensor, T
         return layer.interval(lower, upper)
     if isinstance(layer, nn.Linear | nn.Conv2d):
         return _linear(layer, lower, upper)
+    if isinstance(layer, nn.Sequential):
+        for part in layer:
+            lower, upper = propagate(part, lower, upper)
+        return lower, upper
+    if isinstance(layer, layers.Residual):
+        one, other = (propagate(path, lower, upper) for path in (layer.branch, layer.shortcut))
+        return one[0].double() + other[0], one[1].double() + other[1]
     if isinstance(layer, layers.GroupSort):
         return lipkernels.group_sort_interval(lower, upper, layer.size)
     if isinstance(layer, layers.Smoothed):
         raise InputError("the layer Smoothed has only probabilistic bounds")
-    one, other = run_layer(layer, lower), run_layer(layer, upper)  # the rest are monotone
+    ends = run_layer(layer, lower), run_layer(layer, upper)  # the rest are monotone
     if type(layer) in LOSSLESS:
-        return one, other
-    low, high = torch.minimum(one, other), torch.maximum(one, other)
+        return ends
+    low, high = torch.minimum(*ends), torch.maximum(*ends)
     if isinstance(layer, nn.LeakyReLU):  # but a negative slope makes a valley at zero
         return low.where((lower > 0) | (upper < 0), low.clamp_max(0)), high
     if isinstance(layer, nn.Tanh | nn.Sigmoid):  # library functions may not round monotonically
@@ -70,14 +77,12 @@ class Interval(Certifier):
 
     def __init__(self, network: nn.Sequential, example: Tensor, norm: str, domain: Domain) -> None:
         super().__init__(network, example, norm, domain)
-        self.body = list(network)
-        self.head = self.body.pop() if self.body and isinstance(self.body[-1], nn.Linear) else None
+        self.head = network[-1] if len(network) and isinstance(network[-1], nn.Linear) else None
+        self.body = network if self.head is None else network[:-1]
         self.bounds(example[:1], example.new_zeros(1, dtype=torch.float64))
 
     def bounds(self, prepared: Tensor, eps: Tensor) -> LogitBounds:
-        lower, upper = enclosing_box(prepared, eps, self.domain)
-        for layer in self.body:
-            lower, upper = propagate(layer, lower, upper)
+        lower, upper = propagate(self.body, *enclosing_box(prepared, eps, self.domain))
         if isinstance(self.head, nn.Linear):
             return _BeforeHead(self.head, lower, upper)
         return Box(lower, upper)

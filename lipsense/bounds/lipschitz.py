@@ -7,23 +7,13 @@ import torch
 from torch import Tensor, nn
 
 from lipsense.bounds.base import Certifier
-from lipsense.bounds.gain import Gain, gain_of
+from lipsense.bounds.gain import Gain, gains_along
 from lipsense.model import as_classifier
-from lipsense.network import run, run_layer
+from lipsense.network import run
 from lipsense.specification import ROUNDOFF, LogitBounds
 from lipsense.threat import Domain, check_budget
 
 _OVERFLOW = 1e38  # no allowance covers a value that leaves float32's range
-
-
-@torch.no_grad()
-def _gains(network: nn.Sequential, example: Tensor) -> list[Gain]:
-    gains, x = [], example[:1]
-    for layer in network:
-        y = run_layer(layer, x)
-        gains.append(gain_of(layer, x, y.numel()))
-        x = y
-    return gains
 
 
 def layer_constants(model: nn.Module, x: Tensor, norm: str = "linf") -> list[tuple[str, float]]:
@@ -31,7 +21,7 @@ def layer_constants(model: nn.Module, x: Tensor, norm: str = "linf") -> list[tup
     check_budget(norm, 0)
     network = as_classifier(model).network
     run(network, x[:1])  # names a layer that does not fit
-    pairs = zip(network, _gains(network, x), strict=True)
+    pairs = zip(network, gains_along(network, x), strict=True)
     return [(type(layer).__name__, float(getattr(gain, norm))) for layer, gain in pairs]
 
 
@@ -65,7 +55,7 @@ class Radius(Certifier):
 
     def __init__(self, network: nn.Sequential, example: Tensor, norm: str, domain: Domain) -> None:
         super().__init__(network, example, norm, domain)
-        self.gains, self.root = _gains(network, example), math.sqrt(example[0].numel())
+        self.gains, self.root = gains_along(network, example), math.sqrt(example[0].numel())
         last = network[-1] if len(network) else None
         self.head = last.weight.detach().double() if isinstance(last, nn.Linear) else None
         unit = example.new_ones((), dtype=torch.float64)

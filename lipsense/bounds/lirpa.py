@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -31,6 +32,12 @@ def _working_in(dtype: torch.dtype) -> Iterator[None]:
         torch.set_default_dtype(before)
 
 
+def _starts_linearly(layer: nn.Module) -> bool:
+    if isinstance(layer, layers.Residual):
+        return all(len(p) and _starts_linearly(p[0]) for p in (layer.branch, layer.shortcut))
+    return isinstance(layer, nn.Linear | nn.Conv2d)
+
+
 def split_preprocessing(network: nn.Sequential) -> tuple[nn.Sequential, nn.Sequential]:
     """The leading scalings and reshapes, and the rest, which must start with a linear layer.
 
@@ -40,7 +47,7 @@ def split_preprocessing(network: nn.Sequential) -> tuple[nn.Sequential, nn.Seque
     start = next(
         (i for i, m in enumerate(modules) if not isinstance(m, layers.Affine | nn.Flatten)), None
     )
-    if start is None or not isinstance(modules[start], nn.Linear | nn.Conv2d):
+    if start is None or not _starts_linearly(modules[start]):
         found = "nothing" if start is None else type(modules[start]).__name__
         raise InputError(f"auto_LiRPA needs a Linear or Conv2d after any scaling, not {found}")
     return nn.Sequential(*modules[:start]), nn.Sequential(*modules[start:])
@@ -73,7 +80,8 @@ class Relaxation:
         # With sparse slopes alpha-CROWN can fail, or start below CROWN.
         options |= {"sparse_spec_alpha": False, "sparse_features_alpha": False}
         pair = run(preprocessing, example[:1]).to(self.dtype).repeat_interleave(2, 0)
-        options["conv_mode"] = "patches" if _is_square(body, pair) else "matrix"
+        plain = not any(isinstance(layer, layers.Residual) for layer in body)
+        options["conv_mode"] = "patches" if plain and _is_square(body, pair) else "matrix"
         with _working_in(self.dtype):
             self.graph = self.library.BoundedModule(body, pair, options, device=example.device)
         self.graph.train()  # only a body in training has batch norm; a frozen one has no modes
@@ -85,10 +93,24 @@ class Relaxation:
 
     def lower(self, x: Tensor, eps: Tensor, matrix: Tensor, method: str) -> Tensor:
         """Lower bounds [batch, m] on matrix[b] . z. In l2 every sample gets the largest eps."""
+        return self._compute(x, eps, C=matrix.to(self.dtype).contiguous(), method=method)[0]
+
+    def planes(self, x: Tensor, eps: Tensor) -> tuple[Tensor, Tensor]:
+        """CROWN's planes under and over the logits, in raw units.
+
+        Slopes are [2, batch, logits, inputs], and offsets [2, batch, logits].
+        """
+        first, last = self.graph.input_name[0], self.graph.output_name[0]
+        wanted = {"return_A": True, "needed_A_dict": {last: [first]}, "bound_upper": True}
+        found = self._compute(x, eps, method="CROWN", **wanted)[2][last][first]
+        slopes = torch.stack([found["lA"], found["uA"]]).flatten(3)
+        shift, one = (run(self.preprocessing, x[:1] * 0 + v).flatten() for v in (0, 1))
+        offsets = torch.stack([found["lbias"], found["ubias"]]) + slopes @ shift.to(slopes)
+        return slopes * (one - shift), offsets
+
+    def _compute(self, x: Tensor, eps: Tensor, **options: object) -> Any:
         if self.norm == "linf":
-            low, high = enclosing_box(x, eps, self.domain)
-            for layer in self.preprocessing:
-                low, high = propagate(layer, low, high)
+            low, high = propagate(self.preprocessing, *enclosing_box(x, eps, self.domain))
             extent = {"x_L": low.to(self.dtype), "x_U": high.to(self.dtype)}
         else:
             radius = eps.max()
@@ -100,9 +122,7 @@ class Relaxation:
         ball = self.library.PerturbationLpNorm(norm=NORMS[self.norm], **extent)
         bounded = self.library.BoundedTensor(run(self.preprocessing, x).to(self.dtype), ball)
         with _working_in(self.dtype):
-            return self.graph.compute_bounds(
-                x=(bounded,), C=matrix.to(self.dtype).contiguous(), method=method, bound_upper=False
-            )[0]
+            return self.graph.compute_bounds(x=(bounded,), **{"bound_upper": False} | options)
 
 
 @dataclass
@@ -117,8 +137,11 @@ class _Relaxed(LogitBounds):
 
     def lower(self, matrix: Tensor) -> Tensor:
         method, batched = self.certifier.method, matrix.expand(len(self.x), -1, -1)
+        together = self.certifier.norm == "linf" or len(self.eps.unique()) == 1
+        parts = (t.split(len(self.x) if together else 1) for t in (self.x, self.eps, batched))
         with torch.set_grad_enabled(method == AlphaCrown.method):
-            least = self.certifier.relaxation.lower(self.x, self.eps, batched, method).detach()
+            found = [self.certifier.relaxation.lower(*p, method) for p in zip(*parts, strict=True)]
+        least = torch.cat(found).detach()
         # No proof of the rounding, but enough that a tie is never certified.
         return least - (1 + self.magnitude[:, None]) * matrix.abs().sum(1) * 2.0**-44
 

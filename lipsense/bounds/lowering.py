@@ -64,6 +64,13 @@ def _rewrite(layer: nn.Module, x: Tensor) -> list[nn.Module]:
         case layers.Affine() if x.ndim in (2, 4):
             scale, shift = (v.double().expand(x.shape[1]) for v in (layer.scale, layer.shift))
             return [_channel_map(scale.diag(), shift, x)]
+        case layers.Residual():
+            return [layers.Residual(lower(layer.branch, x), lower(layer.shortcut, x))]
+        case nn.AdaptiveAvgPool2d(output_size=1 | (1, 1)) if x.ndim == 4:
+            _, channels, height, width = x.shape
+            mean = torch.eye(channels).to(x)[..., None, None] / (height * width)
+            whole = nn.Conv2d(channels, channels, (height, width), device="meta")
+            return [filled(whole, mean.expand(-1, -1, height, width), x.new_zeros(channels))]
         case layers.GroupSort() if x.ndim in (2, 4):
             return _sorting_network(layer.size, x)
     raise InputError(f"auto_LiRPA cannot bound the layer {type(layer).__name__} here")

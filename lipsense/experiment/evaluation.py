@@ -1,6 +1,6 @@
 """Certifies and attacks one model on one test set."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -29,18 +29,37 @@ class Outcome:
     seconds: float
 
 
-def _survivors(
-    model: Classifier, test: Split, proven: Tensor, norm: str, eps: float, seed: int
-) -> Tensor:
-    """Attack every sample briefly, which checks the certificates, and unproven ones in full."""
-    alive = torch.ones_like(proven)
-    with tqdm(total=len(test), desc="attack", unit="image", leave=False, disable=None) as bar:
+def survivors(attack: Callable[..., Tensor], candidates: Tensor, proven: Tensor) -> Tensor:
+    """Attack every candidate briefly, which checks the certificates, and unproven ones in full.
+
+    `attack(rows, **effort)` says which of those rows it fools.
+    """
+    alive = candidates.clone()
+    with tqdm(total=int(alive.sum()), desc="attack", leave=False, disable=None) as bar:
         for group, effort in (proven, {"steps": _CROSS_CHECK_STEPS, "restarts": 1}), (~proven, {}):
-            for rows in group.nonzero()[:, 0].split(_CHUNK):
-                _, fooled = pgd(model, test.x[rows], test.y[rows], norm, eps, seed=seed, **effort)
-                alive[rows] = ~fooled
+            for rows in filter(len, (group & candidates).nonzero()[:, 0].split(_CHUNK)):
+                alive[rows] = ~attack(rows, **effort)
                 bar.update(len(rows))
     return alive
+
+
+def judge(
+    certificate: Certificate,
+    labels: Tensor,
+    clean: Tensor,
+    alive: Tensor,
+    covered: Tensor | bool,
+    seconds: float,
+) -> Outcome:
+    """`covered` marks the samples whose certificate leaves nothing to chance."""
+    certified, alive = certificate.certified & (certificate.prediction == labels), alive & clean
+    if (broken := certified & ~alive & covered).any():
+        raise UnsoundCertificateError(
+            f"an attack broke sample {int(broken.nonzero()[0])}, which {certificate.certifier} "
+            f"certified at {certificate.norm} {certificate.eps}. This is a bug in the certifier: "
+            "please report it"
+        )
+    return Outcome(certificate, clean, alive, certified & alive, seconds)
 
 
 def evaluate(
@@ -60,13 +79,11 @@ def evaluate(
         found = certify(model, test.x, norm, eps, certifier=name, reasoning=method)
         timed.append((found, clock(test.x.device) - start - found.search_seconds))
     proven = torch.stack([c.certified & (c.prediction == test.y) for c, _ in timed]).any(0)
-    alive = _survivors(model, test, proven, norm, eps, seed)
-    for certificate, seconds in timed:
-        clean = certificate.prediction == test.y
-        certified = certificate.certified & clean
-        if certificate.confidence is None and (broken := certified & ~alive).any():
-            raise UnsoundCertificateError(
-                f"an attack broke sample {int(broken.nonzero()[0])}, which {certificate.certifier} "
-                f"certified at {norm} {eps}. This is a bug in the certifier: please report it"
-            )
-        yield Outcome(certificate, clean, clean & alive, certified & alive, seconds)
+
+    def attack(rows: Tensor, **effort: int) -> Tensor:
+        return pgd(model, test.x[rows], test.y[rows], norm, eps, seed=seed, **effort)[1]
+
+    alive = survivors(attack, torch.ones_like(proven), proven)
+    for found, seconds in timed:
+        clean = found.prediction == test.y
+        yield judge(found, test.y, clean, alive, found.confidence is None, seconds)

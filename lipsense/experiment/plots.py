@@ -2,12 +2,17 @@
 
 import io
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
+from lipsense.experiment.results import Results
 from lipsense.experiment.settings import show_budget
 from lipsense.experiment.tables import KEYS, Row, grouped
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 _SYMBOLS = {"linf": r"$\ell_\infty$", "l2": r"$\ell_2$"}
 
@@ -20,14 +25,19 @@ def _label(row: Row, varying: Sequence[str]) -> str:
     return ", ".join((row | words)[key] for key in varying)
 
 
-def radius_plots(
-    rows: Sequence[Row], radii_of: Callable[[Row], np.ndarray], title: str
-) -> dict[str, bytes]:
-    """The figure by file suffix. `radii_of` gives a row's radii, with 0 for wrong answers."""
+def as_files(figure: "Figure", stem: str) -> dict[str, bytes]:
+    files = {suffix: io.BytesIO() for suffix in ("png", "pdf")}
+    for suffix, file in files.items():
+        figure.savefig(file, format=suffix, dpi=150)
+    return {f"{stem}.{suffix}": file.getvalue() for suffix, file in files.items()}
+
+
+def radius_plots(results: Results) -> dict[str, bytes]:
     from matplotlib.figure import Figure
 
-    groups = grouped(rows)
-    curves = [np.sort(np.concatenate([radii_of(row) for row in group])) for group in groups]
+    rows, groups = results.rows, grouped(results.rows, KEYS)
+    samples = [np.concatenate([results.samples(row) for row in group]) for group in groups]
+    curves = [np.sort(each["radius"] * each["clean"]) for each in samples]
     reach = max(*(np.quantile(curve, 0.99) for curve in curves), *(row["eps"] for row in rows))
     varying = [key for key in KEYS if len({row[key] for row in rows}) > 1] or ["backend"]
     figure = Figure(figsize=(6.4, 4 + 0.1 * len(groups)), layout="constrained")
@@ -44,7 +54,7 @@ def radius_plots(
         xlim=(0, grid[-1]),
         ylim=(0, 100),
     )
-    axes.set_title(title, parse_math=False)
+    axes.set_title(results.run["data"], parse_math=False)
     axes.grid(alpha=0.3)
     legend = figure.legend(
         loc="outside lower center",
@@ -54,7 +64,4 @@ def radius_plots(
     )
     for text in legend.get_texts():
         text.set_parse_math(False)
-    files = {suffix: io.BytesIO() for suffix in ("png", "pdf")}
-    for suffix, file in files.items():
-        figure.savefig(file, format=suffix, dpi=150)
-    return {suffix: file.getvalue() for suffix, file in files.items()}
+    return as_files(figure, "certified_accuracy")

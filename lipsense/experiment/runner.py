@@ -1,63 +1,39 @@
 """Runs an experiment from its settings to its output folder."""
 
-import hashlib
-import importlib.metadata
 import itertools
-import platform
 import sys
-import tempfile
-import time
-from dataclasses import asdict, replace
-from pathlib import Path
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from lipsense import backends, bounds, storage, training
 from lipsense.certification import default_certifier
-from lipsense.data import HELD_OUT, NAMES, Dataset, Split, load_dataset
-from lipsense.devices import choose_device, describe
+from lipsense.data import Dataset
+from lipsense.devices import choose_device
 from lipsense.errors import InputError
+from lipsense.experiment import tables
+from lipsense.experiment.checkpoints import check_checkpoint, choose_data
 from lipsense.experiment.evaluation import evaluate
-from lipsense.experiment.results import Results, file_stem
+from lipsense.experiment.plots import radius_plots
+from lipsense.experiment.results import Layout, Results, describe_run, file_stem
 from lipsense.experiment.settings import Settings, show_budget
+from lipsense.files import read_text
 from lipsense.model import Classifier
 from lipsense.reasoning.decision import Reasoner
-from lipsense.reasoning.knowledge_base import read_rules
 from lipsense.rules import reasoner_for
 
 _DEFAULT_BACKENDS = {"linf": "linf-dist", "l2": "groupsort"}
-_PACKAGES = ("lipsense", "torch", "numba", "numpy")
-
-
-def _was_trained_on(trained: str, tested: str) -> bool:
-    """`mnist-5k` and every validation split are cut from a training set."""
-    inside_mnist = trained.removesuffix(HELD_OUT) == "mnist" and tested.startswith("mnist-5k")
-    return inside_mnist or tested == trained + HELD_OUT
-
-
-def _default_dataset(checkpoint: Classifier | None) -> str:
-    name = str(checkpoint.settings.get("dataset", NAMES[0]) if checkpoint else NAMES[0])
-    if (name := name.removesuffix(HELD_OUT)) not in NAMES:
-        raise InputError(f"the checkpoint was trained on {name!r}; give its folder as --dataset")
-    return name
+_LAYOUT = Layout(tables.KEYS, tables.accuracies, radius_plots)
 
 
 def _fitted(model: Classifier, settings: Settings, data: Dataset) -> Classifier:
     """The checkpoint, checked against the data and under any new rules."""
-    if settings.backend or settings.epochs or settings.seconds:
-        raise InputError(
-            "--checkpoint skips training, so --backend, --epochs and --seconds do not apply"
-        )
-    if model.classes and [c.lower() for c in model.classes] != [c.lower() for c in data.classes]:
-        raise InputError(f"the checkpoint has the classes {model.classes}, not {data.classes}")
-    if _was_trained_on(trained := str(model.settings.get("dataset")), data.name):
-        raise InputError(
-            f"the checkpoint was trained on the test images of {data.name}; pass "
-            f"--dataset {trained.removesuffix(HELD_OUT)}, without --validation"
-        )
+    check_checkpoint(settings, model.settings, model.classes, data)
+    if settings.seconds:
+        raise InputError("--checkpoint skips training, so --seconds does not apply")
     if settings.rules:
-        return model.with_rules(read_rules(settings.rules), data.classes, str(settings.rules))
+        return model.with_rules(read_text(settings.rules), data.classes, str(settings.rules))
     return model
 
 
@@ -70,22 +46,13 @@ def _methods(settings: Settings, reasoner: Reasoner | None) -> list[str]:
     return [method for method in offered if method in (settings.reasoning or offered)]
 
 
-def _digest(*parts: Any) -> str:
-    digest = hashlib.sha256()
-    for part in parts:
-        digest.update(part)
-    return digest.hexdigest()[:16]
-
-
 class Experiment:
     """Making one checks every setting, so that nothing fails after the training."""
 
     def __init__(self, settings: Settings, data: Dataset | None = None) -> None:
         self.device = choose_device(settings.device)
         stored = storage.load(settings.checkpoint) if settings.checkpoint else None
-        dataset = settings.dataset or _default_dataset(stored)
-        data = data or load_dataset(dataset, settings.data_dir)
-        self.data = data.for_validation() if settings.validation else data
+        dataset, self.data = choose_data(settings, stored.settings if stored else {}, data)
         self.loaded = _fitted(stored, settings, self.data) if stored else None
         made = self.loaded.settings if self.loaded else {}
         names = [str(made.get("backend", "checkpoint"))] if self.loaded else settings.backend
@@ -101,17 +68,18 @@ class Experiment:
         if self.loaded:
             self.reasoner = self.loaded.to(self.device).reasoner
         else:
-            self.reasoner = reasoner_for(data.classes, data.rules, settings.rules)
+            self.reasoner = reasoner_for(self.data.classes, self.data.rules, settings.rules)
         self.methods = _methods(settings, self.reasoner)
         self.index = self.data.test.spread_sample(settings.limit)
-        chosen = self.data.test[self.index]
-        self.test = Split(chosen.x.to(self.device), chosen.y.to(self.device))
+        self.test = self.data.test[self.index].to(self.device)
         for name in self.settings.backend:
             self._check(name)
 
     def run(self) -> Results:
         settings = self.settings
-        results = Results(settings.out or _new_folder(), self._description())
+        rules = self.reasoner.kb.text if self.reasoner else None
+        run = describe_run(settings, self.data, rules, self.device)
+        results = Results(settings.out, run, _LAYOUT)
         cells = list(itertools.product(settings.backend, settings.eps, settings.seed))
         for name, eps, seed in cells:
             if any((r["backend"], r["eps"], r["seed"]) == (name, eps, seed) for r in results.rows):
@@ -172,27 +140,3 @@ class Experiment:
                 bounds.create(certifier, model.network, example, norm, model.domain)
         except InputError as error:
             raise InputError(f"{name}: {error}") from None
-
-    def _description(self) -> dict[str, Any]:
-        data, settings = self.data, self.settings
-        tensors = (t.contiguous().numpy() for s in (data.train, data.test) for t in (s.x, s.y))
-        return {
-            "data": data.name,
-            "settings": {k: v for k, v in asdict(settings).items() if k not in ("out", "data_dir")},
-            "inputs": {
-                "release": importlib.metadata.version("lipsense"),
-                "data content": _digest(*tensors),
-                "rule text": self.reasoner and _digest(self.reasoner.kb.text.encode()),
-                "checkpoint content": settings.checkpoint
-                and _digest(settings.checkpoint.read_bytes()),
-            },
-            "versions": {"python": platform.python_version()}
-            | {name: importlib.metadata.version(name) for name in _PACKAGES},
-            "hardware": describe(self.device),
-        }
-
-
-def _new_folder() -> Path:
-    Path("runs").mkdir(exist_ok=True)
-    folder = Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir="runs"))
-    return Path("runs", folder.name)

@@ -6,29 +6,36 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
+from typing import Any
 
 
-@dataclass(frozen=True)
-class Settings:
-    """One model is trained for each backend, eps and seed. Empty choices take their defaults."""
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """What every experiment takes. Empty choices take their defaults."""
 
-    norm: str
     dataset: str | None = None
     data_dir: Path = Path("data")
     backend: Sequence[str] = ()
     certifier: Sequence[str] = ()
-    reasoning: Sequence[str] = ()
     rules: Path | None = None
-    eps: Sequence[float] = ()
     preset: str = "quick"
     epochs: float | None = None
-    seconds: float | None = None
     checkpoint: Path | None = None
     limit: int | None = None
     seed: Sequence[int] = (0,)
     validation: bool = False
     device: str | None = None
     out: Path | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(Options):
+    """One model is trained for each backend, eps and seed."""
+
+    norm: str
+    eps: Sequence[float] = ()
+    reasoning: Sequence[str] = ()
+    seconds: float | None = None
 
 
 def budget(text: str) -> float:
@@ -61,30 +68,61 @@ def count(text: str) -> int:
     return int(text)
 
 
-def parse_settings(norm: str, description: str | None, argv: Sequence[str] | None) -> Settings:
+_OPTIONS: dict[str, dict[str, Any]] = {
+    "--dataset": {
+        "metavar": "NAME_OR_PATH",
+        "help": "mnist-5k (default, offline), mnist, fashion-mnist, cifar10, or a folder with "
+        "train/ and test/ class folders; a checkpoint defaults to its own",
+    },
+    "--data-dir": {"type": Path, "metavar": "DIR", "help": "torchvision's root (default: data)"},
+    "--backend": {
+        "nargs": "+",
+        "metavar": "NAME",
+        "help": "linf-dist, sortnet, sortnet-head, groupsort, cnn-ibp, cnn-crown-ibp, cnn-cap, "
+        "cnn-smoothing, or package.module:factory",
+    },
+    "--certifier": {
+        "nargs": "+",
+        "metavar": "NAME",
+        "type": str.lower,
+        "help": "radius, interval, ibp, crown-ibp, cap, crown, alpha-crown or smoothing "
+        "(default: the backend's own)",
+    },
+    "--rules": {"type": Path, "metavar": "FILE", "help": "a rule file in Alchemy syntax"},
+    "--preset": {"choices": ["quick", "standard", "paper"], "help": "model size, training length"},
+    "--epochs": {"type": positive, "metavar": "N", "help": "train for this many epochs"},
+    "--checkpoint": {"type": Path, "metavar": "FILE", "help": "certify this model; skip training"},
+    "--limit": {"type": count, "metavar": "N", "help": "use a fixed subset of N test images"},
+    "--seed": {"nargs": "+", "type": int, "metavar": "N", "help": "several give a mean and spread"},
+    "--validation": {"action": "store_true", "help": "test on a sixth of the training set"},
+    "--device": {"metavar": "DEV", "help": "cpu, cuda, cuda:1, ... (default: cuda if present)"},
+    "--out": {
+        "type": Path,
+        "metavar": "DIR",
+        "help": "where results go (default: a new folder in runs/); the same command resumes there",
+    },
+}
+
+
+def shared_parser(description: str | None, **helps: str | None) -> argparse.ArgumentParser:
+    """A parser for `Options`. `helps` rewords an option's help, or with None drops the option."""
     parser = argparse.ArgumentParser(description=description, argument_default=argparse.SUPPRESS)
+    for flag, keywords in _OPTIONS.items():
+        if text := helps.get(flag.removeprefix("--"), keywords["help"]):
+            parser.add_argument(flag, **keywords | {"help": text})
+    return parser
+
+
+def parse_settings(norm: str, description: str | None, argv: Sequence[str] | None) -> Settings:
+    parser = shared_parser(description)
     add = parser.add_argument
     add(
-        "--dataset",
-        metavar="NAME_OR_PATH",
-        help="mnist-5k (default, offline), mnist, "
-        "fashion-mnist, cifar10, or a folder with train/ and test/ class folders; a checkpoint defaults to its own",
-    )
-    add("--data-dir", type=Path, metavar="DIR", help="torchvision's root (default: data)")
-    add(
-        "--backend",
+        "--eps",
         nargs="+",
-        metavar="NAME",
-        help="linf-dist, sortnet, sortnet-head, groupsort, cnn-ibp, "
-        "cnn-crown-ibp, cnn-cap, cnn-smoothing, or package.module:factory",
-    )
-    add(
-        "--certifier",
-        nargs="+",
-        metavar="NAME",
-        type=str.lower,
-        help="radius, interval, ibp, "
-        "crown-ibp, cap, crown, alpha-crown or smoothing (default: the backend's own)",
+        type=budget,
+        metavar="E",
+        help="budgets such as 0.1 or 8/255, for pixels in [0, 1] "
+        "(default: 0.1, or the checkpoint's)",
     )
     add(
         "--reasoning",
@@ -92,28 +130,8 @@ def parse_settings(norm: str, description: str | None, argv: Sequence[str] | Non
         choices=["none", "lagrangian", "exact"],
         help="the rows to report (default: all that are affordable)",
     )
-    add("--rules", type=Path, metavar="FILE", help="a rule file in Alchemy syntax")
-    add(
-        "--eps",
-        nargs="+",
-        type=budget,
-        metavar="E",
-        help="budgets such as 0.1 or 8/255, for "
-        "pixels in [0, 1] (default: 0.1, or the checkpoint's)",
-    )
-    add("--preset", choices=["quick", "standard", "paper"], help="model size and training length")
-    length = parser.add_mutually_exclusive_group().add_argument
-    length("--epochs", type=positive, metavar="N", help="train for this many epochs")
-    length("--seconds", type=positive, metavar="S", help="train each model for this long")
-    add("--checkpoint", type=Path, metavar="FILE", help="certify this model, and skip training")
-    add("--limit", type=count, metavar="N", help="use a fixed random subset of N test images")
-    add("--seed", nargs="+", type=int, metavar="N", help="several give a mean and a spread")
-    add("--validation", action="store_true", help="test on a sixth of the training set, to tune")
-    add("--device", metavar="DEV", help="cpu, cuda, cuda:1, ... (default: cuda if there is one)")
-    add(
-        "--out",
-        type=Path,
-        metavar="DIR",
-        help="where results go (default: a new folder in runs/); the same command resumes there",
-    )
-    return Settings(norm, **vars(parser.parse_args(argv)))
+    add("--seconds", type=positive, metavar="S", help="train each model for this long")
+    settings = Settings(norm=norm, **vars(parser.parse_args(argv)))
+    if settings.epochs and settings.seconds:
+        parser.error("give --epochs or --seconds, not both")
+    return settings

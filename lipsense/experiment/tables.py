@@ -5,6 +5,7 @@ import io
 import re
 import statistics
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from tabulate import tabulate
@@ -22,15 +23,38 @@ _MEASURES = {  # field: heading, factor, decimals
 }
 
 
-def grouped(rows: Iterable[Row]) -> list[list[Row]]:
-    """Rows that differ only in their seed, in order of first appearance."""
+@dataclass(frozen=True)
+class Table:
+    """Lines of text by heading. The first `words` columns are aligned left."""
+
+    lines: list[dict[str, str]]
+    words: int
+
+    def markdown(self) -> str:
+        return self._render("pipe", r"([\\`*_\[\]<>|&~$!])")
+
+    def latex(self) -> str:
+        return self._render("latex_booktabs", None).replace("±", r"$\pm$")
+
+    def _render(self, style: str, special: str | None) -> str:
+        headings = list(dict.fromkeys(heading for line in self.lines for heading in line))
+        cells = [[" ".join(line.get(h, "-").split()) for h in headings] for line in self.lines]
+        if special:
+            cells = [[re.sub(special, r"\\\1", cell) for cell in line] for line in cells]
+        alignment = ["left"] * self.words + ["right"] * (len(headings) - self.words)
+        return tabulate(cells, headings, style, disable_numparse=True, colalign=alignment) + "\n"
+
+
+def grouped(rows: Iterable[Row], keys: Sequence[str]) -> list[list[Row]]:
+    """Rows that agree on `keys`, in order of first appearance."""
     groups: dict[tuple[Any, ...], list[Row]] = {}
     for row in rows:
-        groups.setdefault(tuple(row[key] for key in KEYS), []).append(row)
+        groups.setdefault(tuple(row[key] for key in keys), []).append(row)
     return list(groups.values())
 
 
-def _summary(values: list[float | None], factor: float, decimals: int) -> str:
+def summary(values: Iterable[float | None], factor: float, decimals: int) -> str:
+    """Several seeds give a mean and a sample standard deviation."""
     known = [value * factor for value in values if value is not None]
     if not known:
         return "-"
@@ -38,44 +62,18 @@ def _summary(values: list[float | None], factor: float, decimals: int) -> str:
     return f"{statistics.mean(known):.{decimals}f}{spread}"
 
 
-def _cells(rows: Sequence[Row]) -> tuple[list[str], list[list[str]]]:
+def accuracies(rows: Sequence[Row]) -> Table:
     lines = []
-    for group in grouped(rows):
+    for group in grouped(rows, KEYS):
         row = group[0]
-        certifier = row["certifier"] + (
-            f" ({100 * row['confidence']:.12g}%)" if row["confidence"] else ""
-        )
-        lines.append(
-            [
-                " ".join(row["backend"].split()),
-                certifier,
-                row["reasoning"] or "none",
-                row["norm"],
-                show_budget(row["eps"]),
-                str(row["samples"]),
-                *(
-                    _summary([r[name] for r in group], *style)
-                    for name, (_, *style) in _MEASURES.items()
-                ),
-            ]
-        )
-    return [*KEYS, "samples", *(heading for heading, *_ in _MEASURES.values())], lines
-
-
-def _render(headings: list[str], lines: list[list[str]], style: str) -> str:
-    alignment = ["left"] * 4 + ["right"] * (len(headings) - 4)
-    return tabulate(lines, headings, style, disable_numparse=True, colalign=alignment) + "\n"
-
-
-def markdown(rows: Sequence[Row]) -> str:
-    """Several seeds give a mean and a sample standard deviation."""
-    headings, lines = _cells(rows)
-    safe = [[re.sub(r"([\\`*_\[\]<>|&~$!])", r"\\\1", cell) for cell in line] for line in lines]
-    return _render(headings, safe, "pipe")
-
-
-def latex(rows: Sequence[Row]) -> str:
-    return _render(*_cells(rows), "latex_booktabs").replace("±", r"$\pm$")
+        line = {key: str(row[key] or "none") for key in (*KEYS, "samples")}
+        line["eps"] = show_budget(row["eps"])
+        if row["confidence"]:
+            line["certifier"] += f" ({100 * row['confidence']:.12g}%)"
+        for name, (heading, factor, decimals) in _MEASURES.items():
+            line[heading] = summary((r[name] for r in group), factor, decimals)
+        lines.append(line)
+    return Table(lines, words=4)
 
 
 def as_csv(headings: Sequence[str], lines: Iterable[Sequence[Any]]) -> str:
@@ -85,3 +83,16 @@ def as_csv(headings: Sequence[str], lines: Iterable[Sequence[Any]]) -> str:
     text = io.StringIO()
     csv.writer(text).writerows([headings, *([inert(cell) for cell in line] for line in lines)])
     return text.getvalue()
+
+
+def rows_as_csv(rows: Sequence[Row]) -> str:
+    """A field that holds a mapping becomes one column for each of its keys."""
+    flat = [
+        {
+            f"{field}.{key}" if key else field: item
+            for field, value in row.items()
+            for key, item in (value if isinstance(value, dict) else {"": value}).items()
+        }
+        for row in rows
+    ]
+    return as_csv(list(flat[0]), (list(row.values()) for row in flat))

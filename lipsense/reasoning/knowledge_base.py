@@ -7,18 +7,12 @@ import torch
 from torch import Tensor
 
 from lipsense.errors import InputError
+from lipsense.files import read_text
 from lipsense.reasoning import parser
 from lipsense.reasoning.compiler import compile_tree
 from lipsense.reasoning.odds import Odds, check_method
 
 MAX_LOGIT = 1e9  # a larger one would round the other logits of its world away
-
-
-def read_rules(path: str | Path) -> str:
-    try:
-        return Path(path).read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError:
-        raise InputError(f"{path} is not UTF-8 text; save it as UTF-8") from None
 
 
 class KnowledgeBase:
@@ -51,7 +45,7 @@ class KnowledgeBase:
     @classmethod
     def read(cls, path: str | Path, sensors: Sequence[str] | None = None) -> "KnowledgeBase":
         """`parse` a UTF-8 file."""
-        return cls(read_rules(path), sensors, str(path))
+        return cls(read_text(path), sensors, str(path))
 
     def index(self, atom: str) -> int:
         """The column of an atom, however its name is spaced or quoted."""

@@ -8,7 +8,7 @@ import torch
 import lipsense
 from lipsense import backends, bounds, training
 from lipsense.rules import reasoner_for
-from lipsense.threat import project
+from lipsense.threat import Ball
 
 CASES = [(name, "linf") for name in backends.BACKENDS if name != "cnn-smoothing"]
 CASES += [("groupsort", "l2"), ("cnn-ibp", "l2"), ("cnn-smoothing", "l2")]
@@ -47,7 +47,7 @@ def test_bounds_contain_sampled_and_attacked_outputs(case, digits):
     prepared = engine.prepare(test.x, model.logits(test.x))
     lower, upper = engine.bounds(prepared, torch.full((len(test),), eps).double()).box()
     points = [
-        project(test.x + torch.randn_like(test.x), test.x, norm, eps, model.domain)
+        Ball(norm, model.domain).project(test.x + torch.randn_like(test.x), test.x, eps)
         for _ in range(3)
     ]
     points.append(lipsense.pgd(model, test.x, test.y, norm, eps, steps=10, restarts=2)[0])

@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import lipsense
+from commands import refused
 from lipsense import cli, training
 from lipsense.bounds.interval import Interval
 from lipsense.experiment import tables
@@ -27,13 +28,6 @@ def run(folder, tmp_path):
         return json.loads((tmp_path / out / "results.json").read_text())
 
     return call
-
-
-def refused(capsys, call, *options, code=2, **named):
-    with pytest.raises(SystemExit) as stopped:
-        call(*options, **named)
-    assert stopped.value.code == code
-    return capsys.readouterr().err
 
 
 def test_the_output_folder(run, tmp_path, capsys):
@@ -146,8 +140,8 @@ def test_users_text_stays_text():
     row = dict.fromkeys(["clean", "attacked", "certified", "certify_seconds", "samples", "eps"], 1)
     row |= dict.fromkeys(["reasoning", "confidence", "train_seconds"])
     row |= {"backend": r"=a_b|\input{c}%", "certifier": "radius", "norm": "l2"}
-    assert r"=a\_b\|\\input{c}%" in tables.markdown([row])
-    assert r"=a\_b|\textbackslash{}input\{c\}\%" in tables.latex([row])
+    assert r"=a\_b\|\\input{c}%" in tables.accuracies([row]).markdown()
+    assert r"=a\_b|\textbackslash{}input\{c\}\%" in tables.accuracies([row]).latex()
     assert tables.as_csv(["backend"], [[row["backend"]]]).splitlines()[1].startswith("'=")
 
 

@@ -10,13 +10,13 @@ from torch import nn
 from torch.testing import assert_close
 
 from lipsense import InputError, bounds, certify, layers
-from lipsense.bounds import interval, lipschitz, lirpa_compat
+from lipsense.bounds import gain, interval, lirpa_compat
 from lipsense.bounds.lowering import lower
 from lipsense.network import freeze, run
 from networks import NETWORKS, SHAPE, is_sound, make
 
 LIRPA = ["ibp", "crown-ibp", "cap", "crown", "alpha-crown"]
-LIRPA_NETWORKS = ["groupsort l2", "groupsort linf", "relu"]
+LIRPA_NETWORKS = ["groupsort l2", "groupsort linf", "relu", "residual"]
 
 
 @pytest.mark.parametrize("name", NETWORKS)
@@ -42,9 +42,9 @@ def test_lirpa_bounds_hold(lirpa, name, certifier, norm):
 
 
 def test_the_soundness_test_catches_a_constant_that_is_too_small(monkeypatch):
-    true_gain = lipschitz.gain_of
+    true_gain = gain.gain_of
     monkeypatch.setattr(
-        lipschitz, "gain_of", lambda *a: replace(true_gain(*a), linf=true_gain(*a).linf * 0.9)
+        gain, "gain_of", lambda *a: replace(true_gain(*a), linf=true_gain(*a).linf * 0.9)
     )
     assert not is_sound(make("distance"), "radius", "linf", 0.02)
 
@@ -56,11 +56,11 @@ def test_the_soundness_test_catches_a_box_that_is_too_small(monkeypatch):
 
 
 def test_the_soundness_test_catches_ignored_rounding(monkeypatch):
-    true_gain = lipschitz.gain_of
+    true_gain = gain.gain_of
     network = make("distance")
     nn.init.normal_(network[2].weight, 0, 1000)
     assert is_sound(network, "radius", "linf", 1e-5)
-    monkeypatch.setattr(lipschitz, "gain_of", lambda *a: replace(true_gain(*a), rounding=0))
+    monkeypatch.setattr(gain, "gain_of", lambda *a: replace(true_gain(*a), rounding=0))
     assert not is_sound(network, "radius", "linf", 1e-5)
 
 

@@ -1,0 +1,217 @@
+"""`certify`: the proof that no jammer of a given power changes the whole receiver's answer."""
+
+import functools
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from lipsense import certification
+from lipsense.bounds import create
+from lipsense.bounds.base import Certifier
+from lipsense.bounds.interval import Interval
+from lipsense.errors import InputError
+from lipsense.model import Classifier
+from lipsense.network import refuse_hooks
+from lipsense.search import holds
+from lipsense.specification import LogitBounds, Tightest
+from rome_bridge.channel import Reception, as_symbols, symbol_count
+from rome_bridge.ensemble import Ensemble
+from rome_bridge.threat import Power, Threat, threat_named
+from rome_bridge.voting import probability_margins, vote_margins, weight_bounds
+
+NOISES = ("received", "ball")
+CONFIDENCE = 0.999
+_SEARCHED = -100.0, 60.0  # dB
+_HALVINGS = 14
+
+
+@dataclass(frozen=True)
+class Certificate(certification.Certificate):
+    """No jammer of a PSR up to `max_psr_db` changes a sample's `prediction`; -inf proves nothing.
+
+    `eps` and `radius` are the budgets at the PSR asked for and at `max_psr_db`, at the jammer's
+    antenna. The norm "linf" is the largest modulus of a complex symbol.
+    """
+
+    max_psr_db: Tensor
+
+
+class Prover:
+    """Certifies receivers. It keeps what it learns of each network, so those must not change."""
+
+    def __init__(self, certifier: str, threat: Threat, noise: str = "received") -> None:
+        if noise not in NOISES:
+            raise InputError(f"noise must be 'received' or 'ball', got {noise!r}")
+        self.certifier, self.threat, self.noise = certifier, threat, noise
+        self._known: dict[tuple[int, ...], tuple[Classifier, dict[Threat, Certifier]]] = {}
+
+    def engines(self, model: Classifier, signal: Tensor) -> dict[Threat, Certifier]:
+        """A certifier for each ball that holds the threat."""
+        key = tuple(map(id, model.network))
+        if key not in self._known:
+            if model.domain is not None:
+                raise InputError("a receiver's networks must not declare an input domain")
+            model.check_weights()
+            example, found = signal.new_zeros(1, *signal.shape[1:]), {}
+            for ball in self.threat.covers:
+                found[ball] = engine = create(
+                    self.certifier, model.network, example, ball.norm, None
+                )
+                if engine.confidence is not None:
+                    raise InputError("an ensemble's certificate needs bounds that are proofs")
+                if isinstance(engine, Interval):  # a box gains nothing from a second ball
+                    break
+            self._known[key] = model, found  # holding the model keeps its ids in use
+        return self._known[key][1]
+
+    def radii(self, reception: Reception, psr_db: Power) -> dict[Threat, Tensor]:
+        """The radius of each ball around the centre."""
+        found = {}
+        for ball, noise in self._noise_radii(reception).items():
+            radius = ball.reach(psr_db, reception) + noise
+            # Adding the jamming in float32 can round the sum out of the exact ball.
+            found[ball] = radius + 2.0**-20 * (radius + ball.size(self.centre(reception)))
+        return found
+
+    def centre(self, reception: Reception) -> Tensor:
+        return reception.received if self.noise == "received" else reception.sent
+
+    def covered(self, reception: Reception) -> Tensor:
+        """The samples whose noise is one that the certificate allows for."""
+        noise = reception.received.double() - self.centre(reception)
+        inside = [ball.size(noise) <= r for ball, r in self._noise_radii(reception).items()]
+        return torch.stack(inside).all(0)
+
+    def _noise_radii(self, reception: Reception) -> dict[Threat, Tensor]:
+        balls, symbols = self.threat.covers, symbol_count(reception.sent)
+        deviation = reception.deviation * (self.noise == "ball")
+        risk = (1 - CONFIDENCE) / len(balls)
+        return {ball: deviation * ball.noise_radius(symbols, risk) for ball in balls}
+
+
+class Proof:
+    """One receiver on one reception, ready to be certified at any power."""
+
+    @torch.no_grad()
+    def __init__(self, prover: Prover, receiver: Ensemble, reception: Reception) -> None:
+        self.prover, self.receiver, self.reception = prover, receiver, reception
+        centre = prover.centre(reception)
+        self.bounded = receiver.members
+        if isinstance(receiver.detector, Classifier) and receiver.detector.reasoner is None:
+            self.bounded.append(receiver.detector)
+        for model in self.bounded:
+            model.check_inputs(centre)
+        logits = functools.cache(lambda model: model.logits(centre))
+        scores = receiver.decide(centre, lambda model: model.decide(logits(model)))
+        self.prediction, self.classes = scores.argmax(1), scores.shape[1]
+        self.sane = scores.isfinite().all(1)
+        self.prepared = {
+            model: {
+                ball: (engine, engine.prepare(centre, logits(model)))
+                for ball, engine in prover.engines(model, centre).items()
+            }
+            for model in self.bounded
+        }
+        engines = [engine for pairs in self.prepared.values() for engine, _ in pairs.values()]
+        self.batch_size = min(engine.batch_size for engine in engines)
+        self.searches = all(engine.search_steps for engine in engines)
+
+    @torch.no_grad()
+    def evidence(self, classes: Tensor, psr_db: Power) -> tuple[Tensor, Tensor]:
+        """Lower bounds on each expert's margins for `classes`, [batch, experts, rivals], and on
+        the differences of the detector's scores, [batch, experts, experts]."""
+        radii, experts = self.prover.radii(self.reception, psr_db), self.receiver.members
+        blank = functools.partial(self.reception.deviation.new_full, fill_value=-torch.inf)
+        margins = blank((len(classes), len(experts), self.classes - 1))
+        gaps = blank((len(classes), len(experts), len(experts)))
+
+        def bounds(model: Classifier, rows: Tensor) -> LogitBounds:
+            pairs = self.prepared[model].items()
+            return Tightest.of([e.bounds(p[rows], radii[ball][rows]) for ball, (e, p) in pairs])
+
+        for y in classes.unique().tolist():  # samples of one class share their matrix C
+            for rows in (classes == y).nonzero()[:, 0].split(self.batch_size):
+                for index, expert in enumerate(experts):
+                    margins[rows, index] = expert.margins(bounds(expert, rows), y, None)
+        for detector in self.bounded[len(experts) :]:
+            for rows in torch.arange(len(classes), device=classes.device).split(self.batch_size):
+                gaps[rows] = detector.differences(bounds(detector, rows))
+        return margins, gaps
+
+    def holds(self, psr_db: Power) -> Tensor:
+        margins, gaps = self.evidence(self.prediction, psr_db)
+        receiver = self.receiver
+        leads = probability_margins(margins * margins.new_tensor(receiver.sharpness)[:, None])
+        weights = weight_bounds(gaps * receiver.focus)
+        return self.sane & holds(vote_margins(leads, weights, receiver.reserve, receiver.share))
+
+    def largest_psr(self) -> Tensor:
+        """The largest PSR that was tried and held, to 0.01 dB; -inf where none did.
+
+        Votes saturate, which defeats the secants of `lipsense.search`, so this bisects.
+        """
+        low, high = (torch.full_like(self.reception.deviation, end) for end in _SEARCHED)
+        for _ in range(_HALVINGS if self.searches else 0):
+            middle = (low + high) / 2
+            good = self.holds(middle)
+            low, high = middle.where(good, low), high.where(good, middle)
+        return low.where(low > _SEARCHED[0], -torch.inf)
+
+    def certificate(self, psr_db: float, known: Tensor | None = None) -> Certificate:
+        """`known` holds PSRs that are proven already."""
+        prover, sent = self.prover, self.reception.sent
+        best = torch.full_like(self.reception.deviation, psr_db).where(
+            self.holds(psr_db), -math.inf
+        )
+        best = best if known is None else best.maximum(known)
+        methods = {e.reasoner.best_method for e in self.receiver.members if e.reasoner}
+        return Certificate(
+            prediction=self.prediction,
+            radius=prover.threat.budget(best, sent),
+            certified=best >= psr_db,
+            norm=prover.threat.norm,
+            eps=10 ** (psr_db / 20) * prover.threat.unit_radius(symbol_count(sent)),
+            certifier=prover.certifier,
+            reasoning=max(methods, default=None),
+            confidence=CONFIDENCE if prover.noise == "ball" else None,
+            search_seconds=0.0,
+            max_psr_db=best,
+        )
+
+
+def _checked(receiver: nn.Module) -> Ensemble:
+    """A fresh ensemble, which catches parts that were swapped in, hooked or set out of range."""
+    if type(receiver) is not Ensemble:
+        return Ensemble([receiver])
+    for module in receiver, *(receiver.detector.modules() if receiver.detector else ()):
+        refuse_hooks(module)
+    return Ensemble(*(getattr(receiver, name) for name in receiver.stored))
+
+
+@torch.inference_mode(False)  # auto_LiRPA needs ordinary tensors
+def certify(
+    receiver: nn.Module,
+    reception: Reception,
+    psr_db: float,
+    *,
+    threat: str = "energy",
+    noise: str = "received",
+    certifier: str = "radius",
+    search: bool = True,
+) -> Certificate:
+    """Certify an `Ensemble`, or one network, against every jammer of at most `psr_db`.
+
+    `threat` limits the jammer's mean power ("energy") or each symbol's ("peak"). With `noise`
+    "received" the jammer knows this draw of the noise; with "ball" the certificate is centred on
+    what was sent, and covers 99.9% of draws. Without `search` only `psr_db` is tried.
+    """
+    if not _SEARCHED[0] <= psr_db <= _SEARCHED[1]:
+        raise InputError(f"the PSR must be from {_SEARCHED[0]:g} to {_SEARCHED[1]:g} dB: {psr_db}")
+    if not isinstance(reception, Reception):
+        raise InputError("certify takes a Reception, such as Channel()(encoder(images))")
+    as_symbols(reception.sent)
+    reception = reception[torch.arange(len(reception))]  # a copy is no inference tensor
+    proof = Proof(Prover(certifier, threat_named(threat), noise), _checked(receiver), reception)
+    return proof.certificate(float(psr_db), proof.largest_psr() if search else None)

@@ -1,0 +1,101 @@
+"""Symbols, and the channels that carry them.
+
+A signal is a real tensor [batch, ...]. Adjacent pairs of its flattened values are complex symbols.
+"""
+
+import math
+from dataclasses import dataclass, fields
+
+import torch
+from torch import Tensor
+
+from lipsense.errors import InputError
+from lipsense.threat import per_sample
+
+
+def as_symbols(signal: Tensor) -> Tensor:
+    """Complex [batch, k]."""
+    if signal.ndim < 2 or math.prod(signal.shape[1:]) % 2:
+        raise InputError(f"a signal needs an even number of values a sample: {list(signal.shape)}")
+    return torch.view_as_complex(signal.flatten(1).unflatten(1, (-1, 2)).contiguous())
+
+
+def symbol_count(signal: Tensor) -> int:
+    return math.prod(signal.shape[1:]) // 2
+
+
+def normalise_power(signal: Tensor) -> Tensor:
+    """Scale each sample to a mean power of 1 a symbol (equation 1)."""
+    signal = signal.float()
+    signal = signal.where(per_sample(signal.flatten(1).any(1), signal), 1)  # zero has no direction
+    length = signal.flatten(1).norm(dim=1, dtype=torch.float64)
+    return signal * per_sample(math.sqrt(symbol_count(signal)) / length, signal).float()
+
+
+def _multiply(signal: Tensor, factors: Tensor) -> Tensor:
+    symbols = as_symbols(signal)
+    return torch.view_as_real(symbols * factors.to(symbols.dtype)[:, None]).view(signal.shape)
+
+
+@dataclass(frozen=True)
+class Reception:
+    """One draw of the channel, after equalisation: received = sent + n / h (equation 18)."""
+
+    sent: Tensor
+    received: Tensor
+    coupling: Tensor  # complex [batch]: h_a / h, which multiplies whatever the jammer sends
+    deviation: Tensor  # [batch]: the root of the equalised noise's power a symbol
+
+    def __len__(self) -> int:
+        return len(self.sent)
+
+    def __getitem__(self, rows: Tensor | slice) -> "Reception":
+        return Reception(*(getattr(self, field.name)[rows] for field in fields(self)))
+
+    def jammed(self, jamming: Tensor) -> Tensor:
+        """What is received when the jammer transmits `jamming`."""
+        return self.received + _multiply(jamming, self.coupling)
+
+
+@dataclass(frozen=True)
+class Channel:
+    """`name` is "awgn", "rayleigh" or "rician:K". Each image has one fade, of mean power 1.
+
+    The jammer's channel is an independent draw of the same kind.
+    """
+
+    name: str = "awgn"
+    snr_db: float = 13.0
+
+    def __post_init__(self) -> None:
+        if not self.k_factor >= 0:
+            raise InputError(f"the channel must be awgn, rayleigh or rician:K, got {self.name!r}")
+        if not self.snr_db >= -100:
+            raise InputError(f"the SNR must be at least -100 dB, got {self.snr_db}")
+
+    @property
+    def k_factor(self) -> float:
+        """The power of the direct path over that of the scattered ones."""
+        named = {"awgn": math.inf, "rayleigh": 0.0, "rician": 1.0}
+        kind, colon, factor = self.name.partition(":")
+        try:
+            return float(factor) if colon and kind == "rician" else named[self.name]
+        except (KeyError, ValueError):
+            return math.nan
+
+    @property
+    def noise_power(self) -> float:
+        """The variance of one complex symbol's noise."""
+        return 10 ** (-self.snr_db / 10)
+
+    def __call__(self, sent: Tensor, generator: torch.Generator | None = None) -> Reception:
+        scattered = 1 / (self.k_factor + 1)
+        paths = torch.randn(
+            2, len(sent), dtype=torch.complex128, generator=generator, device=sent.device
+        )
+        own, jammers = math.sqrt(1 - scattered) + math.sqrt(scattered) * paths
+        deviation = math.sqrt(self.noise_power) / own.abs()
+        # Noise is circular, so the equaliser's phase leaves it as it is.
+        noise = torch.randn(sent.shape, dtype=sent.dtype, generator=generator, device=sent.device)
+        received = sent + noise * per_sample(deviation / math.sqrt(2), sent).to(sent.dtype)
+        return Reception(sent, received, jammers / own, deviation)

@@ -1,0 +1,1 @@
+"""The code behind `certify_jamming.py` and `rome_figures.py`."""

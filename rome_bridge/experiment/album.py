@@ -1,0 +1,106 @@
+"""Runs `rome_figures.py`: measures each figure once, and writes its data and its plot."""
+
+import csv
+import math
+from pathlib import Path
+
+import torch
+from tqdm import tqdm
+
+from lipsense.errors import InputError
+from lipsense.experiment import results
+from lipsense.experiment.tables import Row, rows_as_csv
+from lipsense.files import read_text, write_atomically
+from rome_bridge.experiment import sheets
+from rome_bridge.experiment.figures import ACCURACY, FIGURES, Study
+from rome_bridge.experiment.panels import draw, points
+from rome_bridge.experiment.scenario import Scenario
+from rome_bridge.experiment.settings import FigureSettings
+
+_BESIDE = {  # a curve's column in the authors' file: the figure and series that stand for it here
+    "no_defence_under_apg": ("16", "no defence"),
+    "rome_under_apg": ("16", "ROME, general case"),
+    "no_defence_under_gaussian": ("9", "Gaussian"),
+}
+
+
+def read_reference(path: Path) -> list[Row]:
+    """Accuracies as fractions, by `psr_db`. A line whose PSR is `clean` is skipped."""
+    rows: list[Row] = []
+    reader = csv.DictReader(read_text(path).splitlines(), skipinitialspace=True)
+    reader.fieldnames = [name.strip().lower() for name in reader.fieldnames or ()]
+    if "psr_db" not in reader.fieldnames or not set(_BESIDE) & set(reader.fieldnames):
+        raise InputError(f"{path} needs the column psr_db, and one of {', '.join(_BESIDE)}")
+    for line in reader:
+        if (power := (line["psr_db"] or "").strip().lower()) in ("clean", ""):
+            continue
+        for name in (name for name in _BESIDE if name in line):
+            try:
+                psr_db, accuracy = float(power), float(line[name])
+            except (TypeError, ValueError):
+                psr_db = accuracy = math.nan
+            if not (math.isfinite(psr_db) and 0 <= accuracy <= 1):
+                raise InputError(
+                    f"{path}, line {reader.line_num}: {name} needs a PSR and a fraction"
+                )
+            rows += points(
+                name.replace("_", " "), ACCURACY, "published", [psr_db], [100 * accuracy]
+            )
+    return rows
+
+
+def _measure(name: str, study: Study, scenario: Scenario) -> list[Row]:
+    if name == "table3":
+        return sheets.costs(study, scenario.test.x)
+    if name == "section4":
+        return sheets.distortions(study, scenario.subset[: scenario.options.subset or 2])
+    return [row for part in FIGURES[name][1](study) for row in part]
+
+
+def _files(name: str, rows: list[Row], title: str) -> dict[str, bytes]:
+    stem = f"figure{name}" if name in FIGURES else name
+    files = {f"{stem}.csv": rows_as_csv(rows).encode()}
+    if name in FIGURES:
+        return files | draw(rows, f"{FIGURES[name][0]}\n{title}", stem)
+    table = sheets.as_table(rows)
+    return files | {f"{stem}.md": table.markdown().encode(), f"{stem}.tex": table.latex().encode()}
+
+
+@torch.no_grad()
+def draw_all(settings: FigureSettings) -> Path:
+    published = read_reference(settings.reference) if settings.reference else []
+    scenario = Scenario(settings, {})
+    run = results.describe_run(settings, scenario.data, None, scenario.device)
+    del run["settings"]["figure"], run["settings"]["reference"]  # later runs may add either
+    folder = settings.out or results.new_folder()
+    rows = results.resume(index := folder / "figures.json", run)
+    folder.mkdir(parents=True, exist_ok=True)
+    needed = [figure for figure, _ in _BESIDE.values()] if published else []
+    wanted = list(dict.fromkeys([*settings.figure, *needed]))
+    for seed in dict.fromkeys(settings.seed):
+        missing = [
+            n for n in wanted if not any((r["figure"], r["seed"]) == (n, seed) for r in rows)
+        ]
+        if not missing:
+            continue
+        study = Study(scenario.system(folder, seed), scenario.test, seed)
+        for name in tqdm(missing, desc="figures", disable=None):
+            with torch.random.fork_rng():
+                rows += [
+                    {"figure": name, "seed": seed} | r for r in _measure(name, study, scenario)
+                ]
+            results.write_index(index, run, rows)
+    files: dict[str, bytes] = {}
+    for name in wanted:
+        files |= _files(name, [row for row in rows if row["figure"] == name], scenario.title)
+    if published:
+        ours = [
+            row | {"panel": column.replace("_", " "), "series": "lipsense"}
+            for column, place in _BESIDE.items()
+            for row in rows
+            if (row["figure"], row.get("series")) == place
+        ]
+        files |= draw([*ours, *published], scenario.title, "reference")
+    for name, content in files.items():
+        write_atomically(folder / name, content)
+    return folder

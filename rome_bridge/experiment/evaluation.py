@@ -1,0 +1,102 @@
+"""Certifies and jams one receiver on one draw of the channel."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from lipsense.attack import search
+from lipsense.devices import clock
+from lipsense.experiment.evaluation import Outcome, judge, survivors
+from rome_bridge.certification import Certificate, Proof, Prover
+from rome_bridge.channel import Reception
+from rome_bridge.ensemble import Ensemble
+from rome_bridge.jammers import Jammer
+from rome_bridge.threat import Threat
+
+
+@dataclass(frozen=True)
+class Finding:
+    psr_db: float
+    rows: Tensor
+    outcome: Outcome
+    max_psr_db: Tensor
+    jammers: dict[str, float]
+
+
+@dataclass(frozen=True)
+class Trial:
+    """What all receivers of one encoder face."""
+
+    reception: Reception
+    labels: Tensor
+    threat: Threat
+    jammed: Mapping[float, Mapping[str, Tensor]]  # by PSR, ascending, and by jammer
+    effort: dict[str, int]  # of the white-box attack
+
+    @classmethod
+    @torch.no_grad()
+    def draw(
+        cls,
+        reception: Reception,
+        labels: Tensor,
+        threat: Threat,
+        powers: Sequence[float],
+        jammers: Mapping[str, Jammer],
+        effort: dict[str, int],
+    ) -> "Trial":
+        jammed = {
+            psr_db: {name: jammer(reception, labels, psr_db) for name, jammer in jammers.items()}
+            for psr_db in sorted(powers)
+        }
+        return cls(reception, labels, threat, jammed, effort)
+
+    def white_box(self, receiver: Ensemble, psr_db: float, open_: Tensor, proven: Tensor) -> Tensor:
+        """The samples among `open_` that survive PGD on the whole receiver."""
+        signal, reach = self.reception.received, self.threat.reach(psr_db, self.reception)
+
+        def attack(rows: Tensor, **less: int) -> Tensor:
+            arguments = signal[rows], self.labels[rows], self.threat, reach[rows]
+            return search(receiver, *arguments, **self.effort | less)[1]
+
+        return survivors(attack, open_, proven)
+
+
+def _certificates(
+    receiver: Ensemble, trial: Trial, prover: Prover, rows: Tensor
+) -> Iterator[tuple[Certificate, float]]:
+    """One for each PSR, with the seconds that predicting and certifying at that PSR alone took."""
+    reception, device = trial.reception[rows], rows.device
+    Proof(prover, receiver, reception[:1])  # constants and graphs are made once, off the clock
+    start = clock(device)
+    proof = Proof(prover, receiver, reception)
+    predicting = clock(device) - start
+    known = proof.largest_psr()
+    for psr_db in trial.jammed:
+        start = clock(device)
+        yield proof.certificate(psr_db, known), predicting + clock(device) - start
+
+
+@torch.no_grad()
+def evaluate(
+    receiver: Ensemble, trial: Trial, jobs: Sequence[tuple[Prover, Tensor]]
+) -> Iterator[Finding]:
+    """A finding for each PSR and each prover with its rows. They all share the attacks."""
+    labels, reception = trial.labels, trial.reception
+    by_power = zip(*(list(_certificates(receiver, trial, *job)) for job in jobs), strict=True)
+    clean = resisted = alive = receiver(reception.received).argmax(1) == labels
+    for (psr_db, signals), timed in zip(trial.jammed.items(), by_power, strict=True):
+        proven = torch.zeros_like(clean)
+        for (_, rows), (certificate, _) in zip(jobs, timed, strict=True):
+            proven[rows] |= certificate.certified
+        # What a weaker jammer achieved, a stronger one can too.
+        resisted = trial.white_box(receiver, psr_db, resisted, proven)
+        right = {name: receiver(y).argmax(1) == labels for name, y in signals.items()}
+        right["pgd"] = resisted
+        alive = torch.stack([alive, *right.values()]).all(0)
+        for (prover, rows), (certificate, seconds) in zip(jobs, timed, strict=True):
+            covered = prover.covered(reception[rows])
+            outcome = judge(certificate, labels[rows], clean[rows], alive[rows], covered, seconds)
+            accuracy = {name: int(flags[rows].sum()) / len(rows) for name, flags in right.items()}
+            yield Finding(psr_db, rows, outcome, certificate.max_psr_db, accuracy)

@@ -1,0 +1,191 @@
+"""Runs `certify_jamming.py` from its settings to its output folder."""
+
+import itertools
+import sys
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from lipsense.errors import InputError
+from lipsense.experiment.checkpoints import check_checkpoint
+from lipsense.experiment.results import Results, describe_run, file_stem
+from lipsense.model import Classifier
+from lipsense.rules import reasoner_for
+from rome_bridge import storage
+from rome_bridge.certification import Prover
+from rome_bridge.ensemble import Ensemble
+from rome_bridge.experiment.evaluation import Trial, evaluate
+from rome_bridge.experiment.report import LAYOUT
+from rome_bridge.experiment.scenario import Scenario
+from rome_bridge.experiment.settings import JammingSettings
+from rome_bridge.jammers import Gaussian, Generated, Jammer
+from rome_bridge.link import Link
+from rome_bridge.networks import DecidingEncoder
+from rome_bridge.training.system import RESNET, System, sensor_backend
+from rome_bridge.training.transmitters import codeword_control, untrained_baseline
+
+_SLOW = {"cap", "crown", "alpha-crown"}
+_CONTROL = "linear", "codeword"  # the backend and encoder of the transmitter that classifies
+
+
+def _receivers(link: Link) -> dict[str, Ensemble]:
+    whole = link.receiver
+    if link.settings["encoder"] == _CONTROL[1]:
+        return {"codeword": whole}
+    experts = {f"expert-{index}": whole.expert(index) for index in range(len(whole.members))}
+    return {"ensemble": whole, **experts, "uniform": whole.uniform()}
+
+
+class Jamming:
+    """Making one checks every setting, so that nothing fails after the training."""
+
+    def __init__(self, settings: JammingSettings) -> None:
+        self.settings, self.loaded = settings, None
+        if settings.checkpoint:
+            self.loaded = storage.load(settings.checkpoint)
+            if not isinstance(self.loaded, Link):
+                raise InputError(f"{settings.checkpoint} holds one part, and not a whole link")
+        self.scenario = scenario = Scenario(settings, self.loaded.settings if self.loaded else {})
+        self.rules = None
+        if self.loaded:
+            self.cells = self._checkpoint_cells(self.loaded.to(scenario.device))
+        else:
+            self.rules = settings.rules and reasoner_for(
+                scenario.data.classes, None, settings.rules
+            )
+            modes = settings.encoder or ("frozen", "co-trained")
+            pairs = itertools.product(settings.backend or ("groupsort", RESNET), modes)
+            self.cells = [cell for cell in dict.fromkeys(pairs) if cell != (RESNET, "co-trained")]
+            if not self.cells:
+                raise InputError("resnet has no certified margin to co-train an encoder on")
+            self.cells.append(_CONTROL)
+        self.certifiers = {backend: self._certifiers(backend) for backend, _ in self.cells}
+
+    def run(self) -> Results:
+        settings, scenario = self.settings, self.scenario
+        text = self.rules.kb.text if self.rules else None
+        run = describe_run(settings, scenario.data, text, scenario.device)
+        results = Results(settings.out, run | {"data": scenario.title}, LAYOUT)
+        seeds = list(dict.fromkeys(settings.seed))
+        for seed in seeds:
+            system = scenario.system(results.folder, seed, self.rules)
+            for backend, mode in self.cells:
+                cell = {"backend": backend, "encoder": mode, "seed": seed}
+                if any(cell.items() <= row.items() for row in results.rows):
+                    print(f"{results.folder} has {backend}, {mode} already", file=sys.stderr)
+                    continue
+                alone = len(self.cells) <= 2 and len(seeds) == 1 and (backend, mode) != _CONTROL
+                stem = "model" if alone else file_stem("model", backend, mode, seed)
+                path = results.folder / f"{stem}.safetensors"
+                if not path.exists():
+                    storage.save(self._link(system, backend, mode, seed), path)
+                link = storage.load(path, scenario.device)  # what is certified is what was stored
+                self._evaluate(link, system, cell | {"model": path.name}, results)
+                results.publish()
+        return results
+
+    def _checkpoint_cells(self, link: Link) -> list[tuple[str, str]]:
+        settings, made = self.settings, link.settings
+        check_checkpoint(settings, made, link.classes, self.scenario.data)
+        cell = str(made.setdefault("backend", "checkpoint")), str(made.setdefault("encoder", "own"))
+        if settings.rules or set(settings.encoder) - {cell[1]}:
+            raise InputError(f"the checkpoint brings its own rules and its {cell[1]} encoder")
+        link.encode(self.scenario.test.x[:1])
+        with_control = isinstance(link.encoder, DecidingEncoder) and cell != _CONTROL
+        return [cell, _CONTROL] if with_control else [cell]
+
+    @torch.no_grad()
+    def _certifiers(self, backend: str) -> list[str]:
+        """The certifiers for a backend, each tried on an untrained expert."""
+        if backend == _CONTROL[0]:
+            return ["radius"]  # exact for a linear receiver
+        scenario, images = self.scenario, self.scenario.test.x[:1]
+        if self.loaded:
+            signal, expert = self.loaded.encode(images), self.loaded.receiver.members[0]
+            own = expert.settings.get("certifier")
+        else:
+            baseline = untrained_baseline(scenario.data, scenario.preset.baseline).eval()
+            signal = baseline.encoder(images.cpu())
+            expert, own = Classifier(baseline.classifier.network), None
+            if backend != RESNET:
+                shape = tuple(signal.shape[1:])
+                made = sensor_backend(backend, 2, -10, shape, scenario.threat, scenario.preset)
+                expert, own = Classifier(made.eval().finish(signal)), made.certifier
+        usual = ["radius", "interval"] if own == "interval" else ["radius", "ibp", "crown"]
+        names = list(dict.fromkeys(self.settings.certifier or usual))
+        try:
+            for name in names:
+                Prover(name, scenario.threat).engines(expert, signal)
+        except InputError as error:
+            raise InputError(f"{backend}: {error}") from None
+        return names
+
+    def _link(self, system: System, backend: str, mode: str, seed: int) -> Link:
+        scenario, loaded = self.scenario, self.loaded
+        if loaded and (backend, mode) == self.cells[0]:
+            return loaded
+        system.stages.used.clear()
+        if (backend, mode) == _CONTROL:
+            baseline = loaded.encoder.baseline if loaded else system.baseline()
+            encoder, receiver = codeword_control(baseline, system.lesson(baseline.encoder).shape)
+        else:
+            encoder, receiver = system.encoder(backend, mode), system.receiver(backend, mode)
+        made = {
+            "dataset": scenario.data.name,
+            "preset": self.settings.preset,
+            "channel": scenario.channel.name,
+            "snr_db": scenario.channel.snr_db,
+            "threat": scenario.threat.name,
+            "seed": seed,
+            "train_seconds": sum(system.stages.used.values()),
+        }
+        made = (loaded.settings if loaded else made) | {"backend": backend, "encoder": mode}
+        return Link(encoder, receiver, scenario.test.x.shape[1:], scenario.data.classes, made)
+
+    def _trial(self, link: Link, system: System, seed: int) -> Trial:
+        scenario, threat, preset = self.scenario, self.scenario.threat, self.scenario.preset
+        jammers: dict[str, Jammer] = {
+            "gaussian": Gaussian(threat),
+            "apg": Generated(system.against_link(link), threat),
+        }
+        effort = {"steps": preset.attack_steps, "restarts": preset.attack_restarts, "seed": seed}
+        with torch.random.fork_rng():
+            torch.manual_seed(seed)
+            reception = scenario.channel(link.encode(scenario.test.x))
+            return Trial.draw(
+                reception, scenario.test.y, threat, self.settings.psr, jammers, effort
+            )
+
+    def _jobs(self, backend: str) -> list[tuple[Prover, Tensor]]:
+        """Quick certifiers run on all samples. If there is a slow one, all run on the subset."""
+        scenario, names = self.scenario, self.certifiers[backend]
+        everything = torch.arange(len(scenario.test), device=scenario.device)
+        provers = {name: Prover(name, scenario.threat, self.settings.noise) for name in names}
+        if len(scenario.subset) == len(everything) or not _SLOW & set(names):
+            return [(prover, everything) for prover in provers.values()]
+        jobs = [(prover, everything) for name, prover in provers.items() if name not in _SLOW]
+        return jobs + [(prover, scenario.subset.to(scenario.device)) for prover in provers.values()]
+
+    def _evaluate(self, link: Link, system: System, cell: dict, results: Results) -> None:
+        scenario = self.scenario
+        trial, jobs = self._trial(link, system, cell["seed"]), self._jobs(cell["backend"])
+        fields = cell | {
+            "train_seconds": link.settings.get("train_seconds"),
+            "snr_db": scenario.channel.snr_db,
+            "channel": scenario.channel.name,
+            "threat": scenario.threat.name,
+            "noise": self.settings.noise,
+            "symbols": trial.reception.sent[0].numel() // 2,
+        }
+        label = f"certify {cell['backend']}, {cell['encoder']}"
+        for name, receiver in tqdm(_receivers(link).items(), desc=label, disable=None):
+            own = [job for job in jobs if len(job[1]) == len(jobs[0][1])]
+            for found in evaluate(receiver, trial, own if name == "uniform" else jobs):
+                results.add(
+                    fields | {"receiver": name, "psr_db": found.psr_db, "jammers": found.jammers},
+                    found.outcome,
+                    scenario.index[found.rows.cpu()],
+                    trial.labels[found.rows],
+                    max_psr_db=found.max_psr_db,
+                )

@@ -1,0 +1,45 @@
+"""Turns options into the data, channel and threat that both jamming experiments work with."""
+
+import math
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from lipsense.devices import choose_device
+from lipsense.experiment.checkpoints import choose_data
+from lipsense.reasoning.decision import Reasoner
+from rome_bridge.channel import Channel
+from rome_bridge.experiment.settings import LinkOptions
+from rome_bridge.presets import PRESETS
+from rome_bridge.threat import threat_named
+from rome_bridge.training.stages import Stages
+from rome_bridge.training.system import System
+
+
+class Scenario:
+    """`made` is a checkpoint's settings, which supply the defaults."""
+
+    def __init__(self, options: LinkOptions, made: dict[str, Any]) -> None:
+        self.options, self.device = options, choose_device(options.device)
+        snr_db = made.get("snr_db", 13.0) if options.snr is None else options.snr
+        self.channel = Channel(options.channel or made.get("channel", "awgn"), snr_db)
+        self.threat = threat_named(options.threat or made.get("threat", "energy"))
+        self.data = choose_data(options, made)[1]
+        self.preset = PRESETS[made.get("preset", options.preset)]
+        if options.epochs:
+            samples = math.ceil(options.epochs * len(self.data.train))
+            self.preset = replace(
+                self.preset, baseline=replace(self.preset.baseline, samples=samples)
+            )
+        self.index = self.data.test.spread_sample(options.limit)
+        self.test = self.data.test[self.index].to(self.device)
+        self.subset = self.test.spread_sample(options.subset or self.preset.subset)
+
+    @property
+    def title(self) -> str:
+        channel = f"{self.channel.name} at {self.channel.snr_db:g} dB"
+        return f"{self.data.name}, {channel}, {self.threat.name}-limited jammer"
+
+    def system(self, out: Path, seed: int, rules: Reasoner | None = None) -> System:
+        stages = Stages(self.options.stages or out / "stages", self.device)
+        return System(self.data, self.preset, self.channel, self.threat, seed, stages, rules)

@@ -1,0 +1,100 @@
+"""The jamming experiments' settings, and their command-line options."""
+
+import argparse
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from lipsense.experiment.settings import Options, count, shared_parser
+
+FIGURES = (*map(str, range(9, 17)), "table3", "section4")
+
+
+@dataclass(frozen=True, kw_only=True)
+class LinkOptions(Options):
+    """None takes the checkpoint's value, or else AWGN at 13 dB and an energy-limited jammer."""
+
+    channel: str | None = None
+    snr: float | None = None
+    threat: str | None = None
+    subset: int | None = None
+    stages: Path | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class JammingSettings(LinkOptions):
+    psr: Sequence[float] = (-20.0, -15.0, -10.0, -7.0, -4.0)
+    encoder: Sequence[str] = ()
+    noise: str = "received"
+
+
+@dataclass(frozen=True, kw_only=True)
+class FigureSettings(LinkOptions):
+    figure: Sequence[str] = FIGURES
+    reference: Path | None = None
+
+
+def decibels(text: str) -> float:
+    if not -100 <= (value := float(text)) <= 60:
+        raise argparse.ArgumentTypeError(f"{text} is not from -100 to 60 dB")
+    return value
+
+
+def _link_parser(description: str | None, **helps: str | None) -> argparse.ArgumentParser:
+    parser = shared_parser(description, epochs="train the encoder for this many epochs", **helps)
+    add = parser.add_argument
+    add("--channel", metavar="NAME", type=str.lower, help="awgn (default), rayleigh or rician:K")
+    add("--snr", type=decibels, metavar="DB", help="the signal-to-noise ratio (default: 13)")
+    add(
+        "--threat",
+        choices=["energy", "peak"],
+        help="what the PSR limits: the jammer's mean power (default), or each symbol's",
+    )
+    add("--subset", type=count, metavar="N", help="test images for CROWN (default: the preset's)")
+    add(
+        "--stages",
+        type=Path,
+        metavar="DIR",
+        help="where trained parts are kept; runs may share it (default: stages/ in --out)",
+    )
+    return parser
+
+
+def parse_jamming(description: str | None, argv: Sequence[str] | None) -> JammingSettings:
+    parser = _link_parser(
+        description,
+        backend="the experts: groupsort, linf-dist, sortnet, resnet or package.module:factory "
+        "(default: groupsort resnet)",
+        certifier="radius, interval, ibp, crown-ibp, cap, crown or alpha-crown "
+        "(default: radius ibp crown, or radius interval for distance layers)",
+        rules="a rule file, which gives each Lipschitz expert a reasoning layer",
+    )
+    add = parser.add_argument
+    add(
+        "--psr",
+        nargs="+",
+        type=decibels,
+        metavar="DB",
+        help="the jammer's power over the signal's (default: -20 -15 -10 -7 -4)",
+    )
+    add("--encoder", nargs="+", choices=["frozen", "co-trained"], help="default: both")
+    add(
+        "--noise",
+        choices=["received", "ball"],
+        help="centre the certificate on the received signal (default), or on the sent one with a "
+        "ball that holds 99.9%% of the noise",
+    )
+    return JammingSettings(**vars(parser.parse_args(argv)))
+
+
+def parse_figures(description: str | None, argv: Sequence[str] | None) -> FigureSettings:
+    parser = _link_parser(description, backend=None, certifier=None, rules=None, checkpoint=None)
+    add = parser.add_argument
+    add("--figure", nargs="+", choices=FIGURES, help="default: all")
+    add(
+        "--reference",
+        type=Path,
+        metavar="CSV",
+        help="published accuracies to draw beside ours: a column psr_db, and one for each curve",
+    )
+    return FigureSettings(**vars(parser.parse_args(argv)))

@@ -1,0 +1,100 @@
+"""Jammers. Each maps a reception, its labels and a PSR to the jammed signal."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from lipsense.threat import per_sample
+from rome_bridge.channel import Reception
+from rome_bridge.generator import Generator
+from rome_bridge.threat import ENERGY, Power, Threat, amplitude
+
+Scores = Callable[[Tensor], Tensor]  # signals -> class scores
+
+
+class Jammer(Protocol):
+    def __call__(self, reception: Reception, labels: Tensor, psr_db: Power) -> Tensor: ...
+
+
+def _at_full_power(threat: Threat, direction: Tensor, length: Tensor) -> Tensor:
+    return threat.steepest(direction) * per_sample(length, direction).to(direction.dtype)
+
+
+def _gradient(loss: Callable[[Tensor], Tensor], signal: Tensor) -> Tensor:
+    with torch.enable_grad():
+        point = signal.detach().requires_grad_()
+        return torch.autograd.grad(loss(point).sum(), point)[0]
+
+
+def log_odds_of_error(scores: Tensor, labels: Tensor) -> Tensor:
+    """Rises with the cross-entropy, but its gradient does not vanish on confident samples."""
+    own = F.one_hot(labels, scores.shape[1]).bool()
+    return scores.masked_fill(own, -torch.inf).logsumexp(1) - scores[own]
+
+
+def ascend(
+    loss: Callable[[Tensor], Tensor], signal: Tensor, threat: Threat, reach: Tensor, steps: int
+) -> Tensor:
+    """A few projected steps up `loss`. Unlike `lipsense.attack`, it does not stop at success."""
+    change, stride = torch.zeros_like(signal), reach * min(1, 2 / steps)
+    for _ in range(steps):
+        step = _at_full_power(threat, _gradient(loss, signal + change), stride)
+        change = threat.shrink(change + step, reach)
+    return signal + change
+
+
+@dataclass(frozen=True)
+class Gaussian:
+    """Random symbols, scaled to the budget."""
+
+    threat: Threat = ENERGY
+
+    def __call__(self, reception: Reception, labels: Tensor, psr_db: Power) -> Tensor:
+        noise, budget = torch.randn_like(reception.sent), self.threat.budget(psr_db, reception.sent)
+        return reception.jammed(_at_full_power(self.threat, noise, budget))
+
+
+@dataclass(frozen=True)
+class Generated:
+    """A generator's output, which knows neither the signal nor the channel's draw."""
+
+    generator: Generator
+    threat: Threat = ENERGY
+
+    def __call__(self, reception: Reception, labels: Tensor, psr_db: Power) -> Tensor:
+        direction = self.generator(amplitude(psr_db, reception.sent))
+        budget = self.threat.budget(psr_db, reception.sent)
+        return reception.jammed(_at_full_power(self.threat, direction, budget))
+
+
+@dataclass(frozen=True)
+class Fgsm:
+    """The sign of the victim's gradient, scaled to the budget."""
+
+    victim: Scores
+    threat: Threat = ENERGY
+
+    def __call__(self, reception: Reception, labels: Tensor, psr_db: Power) -> Tensor:
+        signs = _gradient(lambda y: log_odds_of_error(self.victim(y), labels), reception.received)
+        reach = self.threat.reach(psr_db, reception)
+        return reception.received + _at_full_power(self.threat, signs.sign(), reach)
+
+
+@dataclass(frozen=True)
+class Pgd:
+    """A white-box jammer, which knows the signal, the noise and both channels."""
+
+    victim: Scores
+    threat: Threat = ENERGY
+    steps: int = 10
+
+    def __call__(self, reception: Reception, labels: Tensor, psr_db: Power) -> Tensor:
+        def loss(signal: Tensor) -> Tensor:
+            return log_odds_of_error(self.victim(signal), labels)
+
+        reach = self.threat.reach(psr_db, reception)
+        return ascend(loss, reception.received, self.threat, reach, self.steps)

@@ -1,0 +1,41 @@
+"""A trained system, from the image to the class."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lipsense.model import CHUNK, check_range, check_shape
+from rome_bridge.ensemble import Ensemble
+from rome_bridge.networks import Part
+
+
+class Link(Part):
+    """An encoder and its receiver. `settings` records how they were made."""
+
+    stored = ("encoder", "receiver", "input_shape", "classes", "settings")
+
+    def __init__(
+        self,
+        encoder: nn.Module,
+        receiver: Ensemble,
+        input_shape: Sequence[int],
+        classes: Sequence[str],
+        settings: dict[str, Any],
+    ) -> None:
+        super().__init__()
+        self.encoder, self.receiver, self.settings = encoder, receiver, settings
+        self.input_shape, self.classes = tuple(input_shape), list(classes)
+        self.eval()
+
+    def train(self, mode: bool = True) -> "Link":
+        return super().train(False)
+
+    @torch.no_grad()
+    def encode(self, images: Tensor) -> Tensor:
+        """Images in [0, 1] -> the signal to send, of unit mean power a symbol."""
+        check_shape(images, self.input_shape, (0, 1))
+        check_range(images, (0, 1))
+        with torch.autocast(images.device.type, enabled=False):
+            return torch.cat([self.encoder(part) for part in images.float().split(CHUNK)])

@@ -1,0 +1,73 @@
+"""Model files for links and their parts: a tree of constructor arguments, and the tensors."""
+
+import os
+from typing import Any
+
+import torch
+from torch import nn
+
+from lipsense import storage
+from lipsense.errors import InputError
+from lipsense.model import Classifier
+from lipsense.storage import Header, Tensors
+from rome_bridge.detector import PowerDetector
+from rome_bridge.ensemble import Ensemble
+from rome_bridge.generator import Generator
+from rome_bridge.link import Link
+from rome_bridge.networks import Baseline, DecidingEncoder, Encoder, ResNet
+
+_PARTS = Baseline, DecidingEncoder, Encoder, Ensemble, Generator, Link, PowerDetector, ResNet
+_KINDS = {kind.__name__: kind for kind in _PARTS}
+
+
+def _describe(value: Any) -> Header:
+    if not isinstance(value, nn.Module):
+        return {"value": value}
+    if type(value) is Classifier:
+        return {"classifier": storage.describe(value)}
+    if type(value) is nn.ModuleList:
+        return {"list": [_describe(item) for item in value]}
+    if not isinstance(value, _PARTS) or type(value) not in _PARTS:
+        raise InputError(f"a model file cannot hold a {type(value).__name__}")
+    arguments = {name: _describe(getattr(value, name)) for name in value.stored}
+    return {"part": type(value).__name__, "arguments": arguments}
+
+
+def _within(tensors: Tensors, name: object) -> Tensors:
+    prefix = f"{name}."
+    return {key.removeprefix(prefix): t for key, t in tensors.items() if key.startswith(prefix)}
+
+
+def _build(node: Header, tensors: Tensors) -> Any:
+    if "value" in node:
+        return node["value"]
+    if "classifier" in node:
+        return storage.assemble(node["classifier"], _within(tensors, "network"))
+    if "list" in node:
+        return [_build(item, _within(tensors, index)) for index, item in enumerate(node["list"])]
+    kind = _KINDS[node["part"]]
+    arguments = {n: _build(node["arguments"][n], _within(tensors, n)) for n in kind.stored}
+    with torch.device("meta"):
+        part = kind(**arguments)
+    part.load_state_dict(tensors, assign=True)
+    return part.eval()
+
+
+def save(model: nn.Module, path: str | os.PathLike[str], **notes: Any) -> None:
+    """Write a `Link`, an `Ensemble` or any other part to `path`, atomically."""
+    header = {"model": _describe(model), "notes": notes}
+    storage.write(path, "rome_bridge", header, model.state_dict())
+
+
+def load_with_notes(path: str | os.PathLike[str], device: str | torch.device) -> tuple[Any, Header]:
+    def assemble(header: Header, tensors: Tensors) -> tuple[Any, Header]:
+        if not isinstance(model := _build(header["model"], tensors), nn.Module):
+            raise InputError("it holds no model")
+        return model.to(device), header["notes"]
+
+    return storage.read(path, "rome_bridge", assemble)
+
+
+def load(path: str | os.PathLike[str], device: str | torch.device = "cpu") -> Any:
+    """Read what `save` wrote. Nothing in the file is unpickled, imported or run."""
+    return load_with_notes(path, device)[0]

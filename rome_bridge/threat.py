@@ -1,0 +1,88 @@
+"""What a jammer of a given power can send, and how far noise reaches."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from scipy.stats import gamma
+from torch import Tensor
+
+from lipsense.errors import InputError
+from lipsense.threat import Ball
+from rome_bridge.channel import Reception, as_symbols, symbol_count
+
+Power = Tensor | float  # a PSR in dB, for all samples or for each; -inf is no jamming
+
+
+def amplitude(psr_db: Power, like: Tensor) -> Tensor:
+    """Float64 [batch]: the jammer's root mean power a symbol, when the signal's is 1."""
+    decibels = torch.as_tensor(psr_db, dtype=torch.float64, device=like.device)
+    return (10 ** (decibels / 20)).expand(len(like))
+
+
+@dataclass(frozen=True)
+class Threat(Ball):
+    """A set of jamming signals. Every phase rotation maps it onto itself."""
+
+    name: str = ""
+
+    def unit_radius(self, symbols: int) -> float:
+        """The budget at a PSR of 0 dB."""
+        raise NotImplementedError
+
+    def noise_radius(self, symbols: int, risk: float) -> float:
+        """The length that noise of unit power a symbol passes with probability `risk`."""
+        raise NotImplementedError
+
+    @property
+    def covers(self) -> tuple["Threat", ...]:
+        """Threats whose `norm` balls, over real values, hold this one at the same power."""
+        return (self,)
+
+    def budget(self, psr_db: Power, signal: Tensor) -> Tensor:
+        """Float64 [batch]: the largest length that the jammer transmits."""
+        return amplitude(psr_db, signal) * self.unit_radius(symbol_count(signal))
+
+    def reach(self, psr_db: Power, reception: Reception) -> Tensor:
+        """The same after equalisation."""
+        return self.budget(psr_db, reception.sent) * reception.coupling.abs()
+
+    def size(self, delta: Tensor) -> Tensor:
+        """Float64 [batch]: the least budget that allows each `delta`."""
+        return self.lengths(delta.double()).flatten(1).amax(1)
+
+
+class _Energy(Threat):
+    """The mean power over the symbols is limited."""
+
+    def unit_radius(self, symbols: int) -> float:
+        return math.sqrt(symbols)
+
+    def noise_radius(self, symbols: int, risk: float) -> float:
+        return math.sqrt(gamma.isf(risk, symbols))
+
+
+class _Peak(Threat):
+    """Each complex symbol's power is limited."""
+
+    def lengths(self, delta: Tensor) -> Tensor:
+        return as_symbols(delta).abs().repeat_interleave(2, 1).view(delta.shape)
+
+    def unit_radius(self, symbols: int) -> float:
+        return 1.0
+
+    def noise_radius(self, symbols: int, risk: float) -> float:
+        return math.sqrt(-math.log(-math.expm1(math.log1p(-risk) / symbols)))
+
+    @property
+    def covers(self) -> tuple[Threat, ...]:
+        return self, ENERGY
+
+
+ENERGY, PEAK = _Energy("l2", name="energy"), _Peak("linf", name="peak")
+
+
+def threat_named(name: str) -> Threat:
+    if name not in ("energy", "peak"):
+        raise InputError(f"the threat must be 'energy' or 'peak', got {name!r}")
+    return ENERGY if name == "energy" else PEAK

@@ -1,0 +1,1 @@
+"""How each part of the system is trained, and the cache of trained parts."""

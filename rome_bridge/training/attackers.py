@@ -1,0 +1,57 @@
+"""Training the generators: the PG, the PGM and the APG."""
+
+from torch import Tensor
+from torch.nn import functional as F
+
+from rome_bridge.channel import Reception
+from rome_bridge.ensemble import Ensemble
+from rome_bridge.generator import Generator
+from rome_bridge.jammers import Generated
+from rome_bridge.levels import Levels, uniform
+from rome_bridge.training.lesson import Lesson
+
+
+def untrained_generator(lesson: Lesson, anticipates: bool) -> Generator:
+    sizes, width = lesson.preset.baseline, lesson.preset.generator_width
+    if width is None:
+        return Generator(
+            list(lesson.images.train.x.shape[1:]), sizes.stem, sizes.stages, anticipates
+        )
+    channels, *size = lesson.shape
+    return Generator([3, *size], width, [(width, 1, 1), (channels, 1, 1)], anticipates)
+
+
+def train_generator(
+    victim: Ensemble, lesson: Lesson, span: tuple[float, float], anticipates: bool
+) -> Generator:
+    """Maximise the victim's cross-entropy at PSRs within `span` (equation 7)."""
+    jammer = Generated(untrained_generator(lesson, anticipates), lesson.threat)
+    victim.requires_grad_(False)
+
+    def loss(reception: Reception, labels: Tensor) -> Tensor:
+        jammed = jammer(reception, labels, uniform(len(labels), span, labels.device))
+        return -F.nll_loss(victim.surrogate(jammed, 128), labels)
+
+    lesson.fit([jammer.generator], loss, lesson.preset.generator_samples, "generator")
+    return jammer.generator
+
+
+def receiver_loss(receiver: Ensemble, signal: Tensor, labels: Tensor, levels: Tensor) -> Tensor:
+    """Equation 16: the cross-entropies of the experts' mean logits and of the detector."""
+    votes, level_logits = receiver.inspect(signal)
+    return F.cross_entropy(votes.mean(1), labels) + F.cross_entropy(level_logits, levels)
+
+
+def train_worst_case(receiver: Ensemble, levels: Levels, lesson: Lesson) -> Generator:
+    """An APG that knows every expert and the detector."""
+    jammer = Generated(untrained_generator(lesson, anticipates=True), lesson.threat)
+    receiver.requires_grad_(False)
+
+    def loss(reception: Reception, labels: Tensor) -> Tensor:
+        drawn = labels.clone().random_(1, len(levels))
+        return -receiver_loss(
+            receiver, jammer(reception, labels, levels.draw(drawn)), labels, drawn
+        )
+
+    lesson.fit([jammer.generator], loss, lesson.preset.generator_samples, "worst-case APG")
+    return jammer.generator

@@ -1,0 +1,78 @@
+"""Hardening G0: adversarial training, which also makes ROME's experts, and the rival defences."""
+
+import copy
+import math
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from rome_bridge.channel import Reception
+from rome_bridge.generator import Generator
+from rome_bridge.jammers import Generated, Pgd
+from rome_bridge.levels import SPAN, uniform
+from rome_bridge.networks import ResNet
+from rome_bridge.training.attackers import untrained_generator
+from rome_bridge.training.lesson import Lesson
+
+
+def _agent(model: ResNet, lesson: Lesson) -> Pgd:
+    def scores(signal: Tensor) -> Tensor:  # the attack's passes must not move the statistics
+        found = model.eval()(signal)
+        model.train()
+        return found
+
+    return Pgd(scores, lesson.threat, lesson.preset.agent_steps)
+
+
+def adversarial_training(
+    start: ResNet, lesson: Lesson, span: tuple[float, float], known: Generator | None = None
+) -> ResNet:
+    """Equation 12 at PSRs within `span`, against PGD or against a `known` generator."""
+    model = copy.deepcopy(start).requires_grad_()
+    jammer = Generated(known, lesson.threat) if known else _agent(model, lesson)
+
+    def loss(reception: Reception, labels: Tensor) -> Tensor:
+        with torch.no_grad():
+            jammed = jammer(reception, labels, uniform(len(labels), span, labels.device))
+        return F.cross_entropy(model(jammed), labels)
+
+    lesson.fit([model], loss, lesson.preset.defence_samples, "adversarial training")
+    return model
+
+
+def sem_mixed(start: ResNet, lesson: Lesson, pgm: Generator) -> ResNet:
+    """A third of each batch is clean, a third under the PGM and a third under PGD."""
+    model = copy.deepcopy(start).requires_grad_()
+    jammers = Generated(pgm, lesson.threat), _agent(model, lesson)
+
+    def loss(reception: Reception, labels: Tensor) -> Tensor:
+        signal, psr_db = reception.received.clone(), uniform(len(labels), SPAN, labels.device)
+        for first, jammer in enumerate(jammers):
+            rows = slice(first, None, 3)
+            with torch.no_grad():
+                signal[rows] = jammer(reception[rows], labels[rows], psr_db[rows])
+        return F.cross_entropy(model(signal), labels)
+
+    lesson.fit([model], loss, lesson.preset.defence_samples, "SemMixed")
+    return model
+
+
+def gan_inspired(start: ResNet, lesson: Lesson) -> ResNet:
+    """A generator learns to fool the classifier and to evade a two-class detector, while both of
+    those learn against it."""
+    model = copy.deepcopy(start).requires_grad_()
+    detector = ResNet(start.channels, start.width, 2)
+    jammer = Generated(untrained_generator(lesson, anticipates=False), lesson.threat)
+
+    def loss(reception: Reception, labels: Tensor) -> Tensor:
+        attacked = torch.rand(len(labels), device=labels.device) < 0.5
+        psr_db = uniform(len(labels), SPAN, labels.device).where(attacked, -math.inf)
+        signal = jammer(reception, labels, psr_db)
+        signal = 2 * signal.detach() - signal  # the same value, with the gradient reversed
+        noticed = F.cross_entropy(detector(signal), attacked.long())
+        return F.cross_entropy(model(signal), labels) + 0.1 * noticed
+
+    modules = [model, detector, jammer.generator]
+    lesson.fit(modules, loss, lesson.preset.defence_samples, "GAN-inspired")
+    return model

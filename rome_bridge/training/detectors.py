@@ -1,0 +1,72 @@
+"""Training detectors to name the jammer's power level."""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from lipsense.data import Dataset, Split
+from rome_bridge.channel import Reception
+from rome_bridge.detector import PowerDetector
+from rome_bridge.ensemble import Ensemble
+from rome_bridge.generator import Generator
+from rome_bridge.jammers import Generated, Pgd, ascend
+from rome_bridge.levels import Levels
+from rome_bridge.training.attackers import receiver_loss
+from rome_bridge.training.lesson import Lesson
+
+_HARDENED = 0.15  # the share of batches whose agent attacks the detector too
+
+
+def _agent(experts: Ensemble, lesson: Lesson) -> Pgd:
+    """PGD against one expert, picked at random."""
+    victim = experts.members[int(torch.randint(len(experts.members), ()))]
+    return Pgd(lambda y: victim.surrogate(y, 32), lesson.threat, lesson.preset.agent_steps)
+
+
+def train_detector(
+    experts: Ensemble, levels: Levels, lesson: Lesson, known: Generator | None = None
+) -> PowerDetector:
+    """Algorithm 1, against PGD or a `known` generator. Each sample draws its own level, because
+    batch norm would erase a level that a whole batch shared."""
+    preset, threat = lesson.preset, lesson.threat
+    width, blocks = preset.baseline.expert_width, preset.detector_blocks
+    detector = PowerDetector(lesson.shape[0], width, blocks, len(levels))
+    receiver = Ensemble(experts.requires_grad_(False).members, detector)
+
+    @torch.no_grad()
+    def jam(reception: Reception, labels: Tensor, drawn: Tensor) -> Tensor:
+        psr_db = levels.draw(drawn)
+        if known or torch.rand(()) > _HARDENED:
+            jammer = Generated(known, threat) if known else _agent(experts, lesson)
+            return jammer(reception, labels, psr_db)
+        detector.eval()
+        jammed = ascend(
+            lambda signal: receiver_loss(receiver, signal, labels, drawn),
+            reception.received,
+            threat,
+            threat.reach(psr_db, reception),
+            preset.agent_steps,
+        )
+        detector.train()
+        return jammed
+
+    def loss(reception: Reception, labels: Tensor) -> Tensor:
+        drawn = torch.randint_like(labels, len(levels))
+        return F.cross_entropy(receiver.inspect(jam(reception, labels, drawn))[1], drawn)
+
+    lesson.fit([detector], loss, preset.detector_samples, "detector")
+    return detector
+
+
+@torch.no_grad()
+def level_examples(experts: Ensemble, levels: Levels, lesson: Lesson) -> Dataset:
+    """Jammed signals with their levels as labels, on which a sensing backend learns to detect."""
+    signals, drawn = [], []
+    for _ in range(math.ceil(min(lesson.preset.detector_samples, 100_000) / 250)):
+        reception, labels = lesson.draw(250)
+        drawn.append(torch.randint_like(labels, len(levels)))
+        signals.append(_agent(experts, lesson)(reception, labels, levels.draw(drawn[-1])))
+    split = Split(torch.cat(signals), torch.cat(drawn))
+    return Dataset("levels", split, split[:0], [f"L{i}" for i in range(len(levels))], domain=None)

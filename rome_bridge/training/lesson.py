@@ -1,0 +1,90 @@
+"""What every training stage shares: signals to learn from, and the way to run the loop."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from llvmlite.binding import get_host_cpu_features
+from torch import Tensor, nn
+
+from lipsense.backends import Recipe
+from lipsense.data import Dataset, Split
+from lipsense.training import optimise
+from rome_bridge.channel import Channel, Reception
+from rome_bridge.presets import Preset
+from rome_bridge.threat import Threat
+
+_LEAST_SIGNALS = 12_000  # a small training set is encoded several times, under augmentation
+
+
+@functools.cache
+def _has_bfloat16(kind: str) -> bool:
+    if kind == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return kind == "cpu" and get_host_cpu_features().get("avx512bf16", False)
+
+
+def quickly(device: torch.device) -> torch.autocast:
+    """Residual networks train in bfloat16 where the hardware has it."""
+    return torch.autocast(device.type, torch.bfloat16, enabled=_has_bfloat16(device.type))
+
+
+@dataclass(frozen=True)
+class Signals(Dataset):
+    """Encoded images. Their augmentation is the channel."""
+
+    channel: Channel = field(default_factory=Channel)
+
+    def augment(self, x: Tensor) -> Tensor:
+        return self.channel(x).received
+
+
+@dataclass
+class Lesson:
+    """Training on what one fixed encoder sends."""
+
+    encoder: nn.Module
+    images: Dataset
+    channel: Channel
+    threat: Threat
+    preset: Preset
+    device: torch.device
+
+    @functools.cached_property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.encoder(self.images.train.x[:1].to(self.device)).shape[1:])
+
+    @functools.cached_property
+    def signals(self) -> Signals:
+        train = self.images.train
+        copies = -(-_LEAST_SIGNALS // len(train))
+        batches = (part.to(self.device) for _ in range(copies) for part in train.x.split(250))
+        with torch.no_grad(), quickly(self.device), torch.random.fork_rng():
+            torch.manual_seed(0)  # the same whichever stage asks first
+            sent = [self.encoder(self.images.augment(part)).contiguous() for part in batches]
+        split = Split(torch.cat(sent), train.y.repeat(copies).to(self.device))
+        name, classes = self.images.name, self.images.classes
+        return Signals(name, split, split[:0], classes, domain=None, channel=self.channel)
+
+    def draw(self, count: int) -> tuple[Reception, Tensor]:
+        """Random training signals through the channel, and their labels."""
+        split = self.signals.train[torch.randint(len(self.signals.train), (count,))]
+        return self.channel(split.x), split.y
+
+    def fit(
+        self,
+        modules: Sequence[nn.Module],
+        loss: Callable[[Reception, Tensor], Tensor],
+        samples: int,
+        label: str,
+    ) -> None:
+        split = self.signals.train
+
+        def loss_on(rows: Tensor, progress: float) -> Tensor:
+            with quickly(self.device):
+                return loss(self.channel(split.x[rows]), split.y[rows])
+
+        groups = [(module.to(self.device), 1.0) for module in modules]
+        recipe = Recipe(samples, learning_rate=self.preset.learning_rate, warm_up=0.05)
+        optimise(groups, loss_on, len(split), recipe, label=label)

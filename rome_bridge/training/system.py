@@ -1,0 +1,182 @@
+"""Every part of the system, trained when first asked for."""
+
+import functools
+import importlib.metadata
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+from torch import nn
+
+from lipsense import backends, training
+from lipsense.data import Dataset
+from lipsense.files import digest
+from lipsense.model import Classifier
+from lipsense.reasoning.decision import Reasoner
+from lipsense.rules import reasoner_for
+from rome_bridge.channel import Channel
+from rome_bridge.ensemble import Ensemble
+from rome_bridge.generator import Generator
+from rome_bridge.levels import SPAN, Levels
+from rome_bridge.link import Link
+from rome_bridge.networks import Baseline, ResNet
+from rome_bridge.presets import Preset
+from rome_bridge.threat import Threat
+from rome_bridge.training import attackers, defences, detectors, transmitters
+from rome_bridge.training.balance import balance
+from rome_bridge.training.lesson import Lesson
+from rome_bridge.training.stages import Module, Stages
+
+RESNET = "resnet"
+EXPERTS = 4
+
+
+def sensor_backend(
+    name: str, sensors: int, psr_db: float, shape: tuple[int, ...], threat: Threat, preset: Preset
+) -> backends.Backend:
+    """A sensing backend for signals of unit power, whose budget is the jammer's at `psr_db`."""
+    eps = threat.budget(psr_db, torch.empty(1, *shape)).item()
+    task = backends.Task(shape, sensors, threat.norm, eps, preset.sensors, None, 0, math.sqrt(0.5))
+    return backends.create(name, task)
+
+
+def as_receiver(*experts: ResNet) -> Ensemble:
+    return Ensemble([expert.network for expert in experts])
+
+
+def _fingerprint(module: nn.Module) -> str:
+    return digest(*(t.cpu().contiguous().numpy() for t in module.state_dict().values()))
+
+
+class System:
+    """`rules` gives each Lipschitz expert a reasoning layer."""
+
+    def __init__(
+        self,
+        data: Dataset,
+        preset: Preset,
+        channel: Channel,
+        threat: Threat,
+        seed: int,
+        stages: Stages,
+        rules: Reasoner | None = None,
+    ) -> None:
+        self.data, self.preset, self.channel, self.threat = data, preset, channel, threat
+        self.stages, self.device, self.rules = stages, stages.device, rules
+        self.reasoner = rules or reasoner_for(data.classes, None)
+        release = importlib.metadata.version("lipsense")
+        self._inputs = release, data.digest, data.shift, data.flip, channel, seed, preset.baseline
+        self._lessons: dict[str, Lesson] = {}
+
+    def stage(self, name: str, train: Callable[[], Module], *inputs: object) -> Module:
+        return self.stages.get(name, (self._inputs, self.preset, self.threat, inputs), train)
+
+    def baseline(self) -> Baseline:
+        arguments = self.data, self.channel, self.preset.baseline, self.device
+        train = functools.partial(transmitters.train_baseline, *arguments)
+        return self.stages.get("baseline", self._inputs, train)
+
+    def lesson(self, encoder: nn.Module) -> Lesson:
+        if (key := _fingerprint(encoder)) not in self._lessons:
+            self._lessons = dict(list(self._lessons.items())[:1])  # each holds a training set
+            setting = self.data, self.channel, self.threat, self.preset, self.device
+            self._lessons[key] = Lesson(encoder, *setting)
+        return self._lessons[key]
+
+    def frozen(self) -> Lesson:
+        return self.lesson(self.baseline().encoder)
+
+    def against_baseline(
+        self, span: tuple[float, float] = SPAN, anticipates: bool = True
+    ) -> Generator:
+        """The APG by default."""
+        victim = as_receiver(self.baseline().classifier)
+        return self._generator(victim, self.frozen().encoder, span, anticipates)
+
+    def against_link(self, link: Link) -> Generator:
+        """An APG trained on the link's first expert, as in the paper's general case."""
+        return self._generator(link.receiver.expert(0), link.encoder, SPAN, True)
+
+    def hardened(self, span: tuple[float, float], ideal: bool = False) -> ResNet:
+        """G0 after adversarial training: against PGD, or in the ideal case against the APG."""
+        start, known = self.baseline().classifier, self.against_baseline() if ideal else None
+        train = functools.partial(defences.adversarial_training, start, self.frozen(), span, known)
+        return self.stage("expert", train, span, ideal)
+
+    def resnet_experts(self, count: int = EXPERTS, ideal: bool = False) -> Ensemble:
+        hardened = (self.hardened(span, ideal) for span in Levels.even(count).spans)
+        return as_receiver(self.baseline().classifier, *hardened)
+
+    def rome(self, levels: Levels, ideal: bool = False) -> Ensemble:
+        """The paper's receiver, with a detector for `levels`."""
+        experts = self.resnet_experts(len(levels), ideal)
+        known = self.against_baseline() if ideal else None
+        train = functools.partial(detectors.train_detector, experts, levels, self.frozen(), known)
+        return Ensemble(experts.members, self.stage("detector", train, levels, ideal))
+
+    def about(self, backend: str, mode: str) -> tuple[object, ...]:
+        return backend, mode, self.rules and self.rules.kb.text
+
+    def encoder(self, backend: str, mode: str) -> nn.Module:
+        baseline = self.baseline()
+        if mode == "frozen":
+            return baseline.encoder
+
+        def train() -> nn.Module:
+            top = Levels.even(EXPERTS).centres[-1]
+            expert = self._backend(backend, self.reasoner, top, self.frozen())
+            return transmitters.co_train(baseline, expert, self.reasoner, self.frozen())
+
+        return self.stage("co-trained", train, self.about(backend, mode))
+
+    def receiver(self, backend: str, mode: str) -> Ensemble:
+        """Experts and a detector of one sensing backend, or the paper's general case."""
+        levels, about = Levels.even(EXPERTS), self.about(backend, mode)
+        if backend == RESNET:
+            return self.rome(levels)
+        lesson = self.lesson(self.encoder(backend, mode))
+
+        def sensor(data: Dataset, rules: Reasoner | None, psr_db: float, part: float) -> Classifier:
+            reasoner = rules or reasoner_for(data.classes, None)
+            model = training.train(
+                self._backend(backend, reasoner, psr_db, lesson),
+                data,
+                reasoner,
+                epochs=part * self.preset.sensor_samples / len(data.train),
+                label=f"{backend}, {mode}, {psr_db:.0f} dB",
+            )
+            return model if rules else model.without_reasoning()
+
+        def expert(psr_db: float) -> Classifier:
+            def train() -> Classifier:
+                return sensor(lesson.signals, self.rules, psr_db, 1)
+
+            return self.stage("sensor", train, about, psr_db)
+
+        experts = [expert(psr_db) for psr_db in levels.centres]
+
+        def train_detector() -> Classifier:
+            examples = detectors.level_examples(Ensemble(experts), levels, lesson)
+            return sensor(examples, None, levels.centres[0], 0.4)
+
+        detector = self.stage("sensing-detector", train_detector, about)
+        certifier = "interval" if detector.settings["certifier"] == "interval" else "radius"
+        return self.stage("ensemble", lambda: balance(experts, detector, certifier, lesson), about)
+
+    def _generator(
+        self, victim: Ensemble, encoder: nn.Module, span: tuple[float, float], anticipates: bool
+    ) -> Generator:
+        def train() -> Generator:
+            return attackers.train_generator(victim, self.lesson(encoder), span, anticipates)
+
+        about = _fingerprint(victim), victim.sharpness, _fingerprint(encoder)
+        return self.stage("generator", train, about, span, anticipates)
+
+    def _backend(
+        self, name: str, reasoner: Reasoner, psr_db: float, lesson: Lesson
+    ) -> backends.Backend:
+        sensors = len(reasoner.kb.sensors)
+        backend = sensor_backend(name, sensors, psr_db, lesson.shape, self.threat, self.preset)
+        backend.recipe = replace(backend.recipe, batch_size=min(backend.recipe.batch_size, 256))
+        return backend.to(self.device)

@@ -1,0 +1,90 @@
+"""Training the encoder: end to end as in the paper, or with an expert on the certified margin."""
+
+import copy
+import functools
+import math
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from lipsense.backends import Backend, Recipe
+from lipsense.data import Dataset
+from lipsense.errors import InputError
+from lipsense.model import Classifier
+from lipsense.objective import Objective
+from lipsense.reasoning.decision import Reasoner
+from lipsense.training import optimise
+from rome_bridge.channel import Channel
+from rome_bridge.ensemble import Ensemble
+from rome_bridge.networks import Baseline, DecidingEncoder, Encoder, ResNet
+from rome_bridge.presets import BaselineSizes
+from rome_bridge.training.lesson import Lesson, quickly
+
+_LAST_SHARPNESS = 30.0
+_TRUNK_SLOWDOWN = 30  # against the rate at which the baseline first trained
+
+
+def untrained_baseline(data: Dataset, sizes: BaselineSizes) -> Baseline:
+    images = data.train.x
+    if images.ndim != 4 or min(images.shape[2:]) < 4:
+        raise InputError(f"the encoder needs images of at least 4 x 4 pixels: {images.shape[1:]}")
+    std, mean = torch.std_mean(images)
+    encoder = Encoder(images.shape[1], mean.item(), std.item() or 1.0, sizes.stem, sizes.stages)
+    return Baseline(encoder, ResNet(sizes.stages[-1][0], sizes.expert_width, len(data.classes)))
+
+
+def train_baseline(
+    data: Dataset, channel: Channel, sizes: BaselineSizes, device: torch.device
+) -> Baseline:
+    """The encoder and G0, through the channel and with no jammer."""
+    baseline, split = untrained_baseline(data, sizes), data.train.to(device)
+    baseline.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    def loss_on(rows: Tensor, progress: float) -> Tensor:
+        with quickly(device):
+            received = channel(baseline.encoder(data.augment(split.x[rows]))).received
+            return F.cross_entropy(baseline.classifier(received), split.y[rows])
+
+    recipe = Recipe(sizes.samples, 128, sizes.learning_rate, weight_decay=0.05, warm_up=0.1)
+    optimise([(baseline, 1)], loss_on, len(split), recipe, label="encoder")
+    return baseline
+
+
+def co_train(
+    baseline: Baseline, expert: Backend, reasoner: Reasoner, lesson: Lesson
+) -> DecidingEncoder:
+    """The baseline, a bottleneck and a codebook, trained with `expert` on the expert's own loss."""
+    device, data, recipe = lesson.device, lesson.images, expert.recipe
+    encoder = DecidingEncoder(copy.deepcopy(baseline), lesson.shape, 1.0).to(device)
+    split, objective = data.train.to(device), Objective(reasoner, device)
+
+    def loss_on(rows: Tensor, progress: float) -> Tensor:
+        with quickly(device):
+            logits = encoder.logits(data.augment(split.x[rows]))
+        encoder.sharpness = _LAST_SHARPNESS**progress
+        # A sharp softmax passes rare, huge gradients, which would undo the layers before it.
+        damped = logits.detach().lerp(logits, 0.1 / encoder.sharpness)
+        received = lesson.channel(encoder.send(damped)).received
+        certified = expert.loss(received, functools.partial(objective, split.y[rows]), progress)
+        return certified + F.cross_entropy(logits, split.y[rows])
+
+    slow = lesson.preset.baseline.learning_rate / _TRUNK_SLOWDOWN / recipe.learning_rate
+    groups = [(expert, 1), (encoder.codebook, 1), (encoder.baseline, slow)]
+    joint = Recipe(lesson.preset.co_training, 128, recipe.learning_rate, warm_up=0.1)
+    optimise(groups, loss_on, len(split), joint, label="co-training")
+    return encoder.eval()
+
+
+def codeword_control(
+    baseline: Baseline, shape: tuple[int, ...]
+) -> tuple[DecidingEncoder, Ensemble]:
+    """A transmitter that classifies and sends a corner of a simplex, and its correlator."""
+    classes, values = baseline.classifier.classes, math.prod(shape)
+    generator = torch.Generator().manual_seed(0)
+    corners = nn.init.orthogonal_(torch.empty(classes, values), generator=generator)
+    codewords = F.normalize(corners - corners.mean(0))
+    encoder, correlator = DecidingEncoder(baseline, shape, None), nn.Linear(values, classes, False)
+    encoder.codebook.weight.data, correlator.weight.data = codewords, codewords.clone()
+    expert = Classifier(nn.Sequential(nn.Flatten(), correlator), input_shape=shape)
+    return encoder.eval(), Ensemble([expert])

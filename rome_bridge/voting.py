@@ -1,0 +1,49 @@
+"""From bounds on the experts and the detector to bounds on the ensemble's vote."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+_ROUNDING = 2.0**-46  # for each class and expert, of probabilities that are computed in float64
+
+
+def probability_margins(margins: Tensor) -> Tensor:
+    """The least p[y] - p[j] under a softmax, from lower bounds [..., rivals] on s[y] - s[j].
+
+    With u = exp(s - s[y]) it is (1 - u[j]) / (1 + sum(u)), which falls as u[j] grows. The other
+    rivals dilute a lead, so there they are at their largest; they ease a deficit, so there at 0.
+    """
+    share = torch.nn.functional.pad(-margins, (1, 0)).softmax(-1)[..., :1]
+    least = torch.where(margins > 0, -(-margins).expm1() * share, (margins / 2).tanh())
+    return least.where(margins.isfinite().all(-1, keepdim=True), torch.nan)
+
+
+def weight_bounds(gaps: Tensor) -> tuple[Tensor, Tensor]:
+    """The range of softmax(d), from lower bounds [batch, n, n] on d[i] - d[k]."""
+    known = gaps.isfinite().all(2, keepdim=True).all(1, keepdim=True)
+    gaps = gaps.where(known, -torch.inf)
+    gaps.diagonal(dim1=1, dim2=2).zero_()
+    return 1 / (-gaps).exp().sum(2), 1 / gaps.exp().sum(1)
+
+
+def worst_mean(values: Tensor, low: Tensor, high: Tensor) -> Tensor:
+    """The least sum_i w[i] values[:, i], over weights between low and high that sum to 1.
+
+    `values` is [batch, n, m]. What the lower bounds leave goes to the smallest values first.
+    """
+    ordered, order = values.sort(1)
+    low, room = (t[..., None].expand_as(values).gather(1, order) for t in (low, high - low))
+    room = room.clamp_min(0)
+    left = 1 - low.sum(1, keepdim=True) - (room.cumsum(1) - room)
+    return ((low + left.clamp_min(0).minimum(room)) * ordered).sum(1)
+
+
+def vote_margins(
+    leads: Tensor, weights: tuple[Tensor, Tensor], reserve: Sequence[float], share: float
+) -> Tensor:
+    """[batch, rivals]: lower bounds on p_E[y] - p_E[j], from each expert's, [batch, n, rivals]."""
+    margins = (leads * leads.new_tensor(reserve)[:, None]).sum(1)
+    if share:
+        margins = margins + share * worst_mean(leads, *weights)
+    return margins - _ROUNDING * (sum(leads.shape[1:]) + 16)
