@@ -72,7 +72,10 @@ class Prover:
         for ball, noise in self._noise_radii(reception).items():
             radius = ball.reach(psr_db, reception) + noise
             # Adding the jamming in float32 can round the sum out of the exact ball.
-            found[ball] = radius + 2.0**-20 * (radius + ball.size(self.centre(reception)))
+            radius = radius + 2.0**-20 * (radius + ball.size(self.centre(reception)))
+            # Rounding up makes near radii equal, and auto_LiRPA batches only equal ones.
+            fraction, exponent = radius.frexp()
+            found[ball] = ((fraction * 2**13).ceil() / 2**13).ldexp(exponent.double())
         return found
 
     def centre(self, reception: Reception) -> Tensor:

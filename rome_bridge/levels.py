@@ -37,6 +37,11 @@ class Levels:
         best = max(itertools.combinations(range(1, len(GRID)), len(accuracy) - 2), key=total)
         return cls((LOWEST, *(GRID[cut] - 0.5 for cut in best), HIGHEST))
 
+    def capped(self, psr_db: float) -> "Levels":
+        """The same steps, moved down if the last level's centre would pass `psr_db`."""
+        shift = min(0.0, round(psr_db - self.centres[-1], 1))
+        return Levels(tuple(round(edge + shift, 2) for edge in self.edges))
+
     def __len__(self) -> int:
         return len(self.edges)
 
@@ -47,7 +52,7 @@ class Levels:
     @property
     def centres(self) -> list[float]:
         """The PSR that each Lipschitz expert aims to certify. Level 0 takes a faint one."""
-        return [LOWEST - 5, *((low + high) / 2 for low, high in self.spans)]
+        return [self.edges[0] - 5, *((low + high) / 2 for low, high in self.spans)]
 
     def draw(self, levels: Tensor) -> Tensor:
         """A PSR from within each of these levels."""

@@ -137,11 +137,12 @@ class _Relaxed(LogitBounds):
 
     def lower(self, matrix: Tensor) -> Tensor:
         method, batched = self.certifier.method, matrix.expand(len(self.x), -1, -1)
-        together = self.certifier.norm == "linf" or len(self.eps.unique()) == 1
-        parts = (t.split(len(self.x) if together else 1) for t in (self.x, self.eps, batched))
-        with torch.set_grad_enabled(method == AlphaCrown.method):
-            found = [self.certifier.relaxation.lower(*p, method) for p in zip(*parts, strict=True)]
-        least = torch.cat(found).detach()
+        least = matrix.new_full(batched.shape[:2], torch.nan)
+        shared = self.eps if self.certifier.norm == "l2" else torch.zeros_like(self.eps)
+        for rows in shared == shared.unique()[:, None]:  # one call takes one l2 budget
+            with torch.set_grad_enabled(method == AlphaCrown.method):
+                part = self.x[rows], self.eps[rows], batched[rows]
+                least[rows] = self.certifier.relaxation.lower(*part, method).detach()
         # No proof of the rounding, but enough that a tie is never certified.
         return least - (1 + self.magnitude[:, None]) * matrix.abs().sum(1) * 2.0**-44
 

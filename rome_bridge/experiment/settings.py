@@ -23,7 +23,7 @@ class LinkOptions(Options):
 
 @dataclass(frozen=True, kw_only=True)
 class JammingSettings(LinkOptions):
-    psr: Sequence[float] = (-20.0, -15.0, -10.0, -7.0, -4.0)
+    psr: Sequence[float] = (-30.0, -15.0, -10.0, -7.0, -4.0)
     encoder: Sequence[str] = ()
     noise: str = "received"
 
@@ -75,7 +75,7 @@ def parse_jamming(description: str | None, argv: Sequence[str] | None) -> Jammin
         nargs="+",
         type=decibels,
         metavar="DB",
-        help="the jammer's power over the signal's (default: -20 -15 -10 -7 -4)",
+        help="the jammer's power over the signal's (default: -30 -15 -10 -7 -4)",
     )
     add("--encoder", nargs="+", choices=["frozen", "co-trained"], help="default: both")
     add(

@@ -56,7 +56,7 @@ def balance(
         factors = [own if index == anchor else others for index in indices]
         chosen = torch.stack([leads[factor][:, i] for i, factor in enumerate(factors)], 1)
         short = best - accuracy(vote_margins(chosen, weights, reserve, 1 - held))
-        cost = _CLEAN_WORTH * short[0] + short[1:].max() + _RESERVE_COST * held
+        cost = _CLEAN_WORTH * short[0] + short[1:].max() + short.mean() + _RESERVE_COST * held
         sharpness = [unit * factor for unit, factor in zip(units, factors, strict=True)]
         return cost.item(), Ensemble(experts, detector, reserve, sharpness, focus)
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from lipsense.backends import Recipe
 from lipsense.data import Dataset, Split
 from lipsense.training import optimise
-from rome_bridge.channel import Channel, Reception
+from rome_bridge.channel import Channel, Reception, symbol_count
 from rome_bridge.presets import Preset
 from rome_bridge.threat import Threat
 
@@ -66,6 +66,17 @@ class Lesson:
         split = Split(torch.cat(sent), train.y.repeat(copies).to(self.device))
         name, classes = self.images.name, self.images.classes
         return Signals(name, split, split[:0], classes, domain=None, channel=self.channel)
+
+    @functools.cached_property
+    def ceiling(self) -> float:
+        """The highest PSR worth aiming at: past it, an expert gives up whole classes.
+
+        It is 2 dB over the PSR that carries a typical class's mean halfway to the nearest other.
+        """
+        split = self.signals.train
+        means = torch.stack([split.x[split.y == y].mean(0).flatten() for y in split.y.unique()])
+        gap = torch.cdist(means, means).fill_diagonal_(torch.inf).amin(1).median() / 2
+        return 2 + 10 * (gap.square() / symbol_count(split.x)).clamp(1e-6, 1).log10().item()
 
     def draw(self, count: int) -> tuple[Reception, Tensor]:
         """Random training signals through the channel, and their labels."""

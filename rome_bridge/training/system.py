@@ -132,10 +132,11 @@ class System:
 
     def receiver(self, backend: str, mode: str) -> Ensemble:
         """Experts and a detector of one sensing backend, or the paper's general case."""
-        levels, about = Levels.even(EXPERTS), self.about(backend, mode)
         if backend == RESNET:
-            return self.rome(levels)
+            return self.rome(Levels.even(EXPERTS))
         lesson = self.lesson(self.encoder(backend, mode))
+        levels = Levels.even(EXPERTS).capped(lesson.ceiling)
+        about = self.about(backend, mode), levels
 
         def sensor(data: Dataset, rules: Reasoner | None, psr_db: float, part: float) -> Classifier:
             reasoner = rules or reasoner_for(data.classes, None)
