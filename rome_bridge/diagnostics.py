@@ -47,5 +47,5 @@ def diagnose(
     return Diagnostics(
         distortion=shared + (tilt * sent.flatten(1)[:, None]).sum(3),
         worst_distortion=shared + math.sqrt(symbol_count(sent)) * tilt.norm(dim=3),
-        robustness=-sum(part.norm(dim=2) for part in (steepness, tilt.norm(dim=3), lift)),
+        robustness=-torch.stack([steepness, tilt.norm(dim=3), lift]).norm(dim=3).sum(0),
     )

@@ -25,7 +25,19 @@ def _label(row: Row, varying: Sequence[str]) -> str:
     return ", ".join((row | words)[key] for key in varying)
 
 
-def as_files(figure: "Figure", stem: str) -> dict[str, bytes]:
+def as_files(figure: "Figure", stem: str, legend_columns: int) -> dict[str, bytes]:
+    """Adds one legend under all panels."""
+    pairs = (zip(*axes.get_legend_handles_labels(), strict=True) for axes in figure.axes)
+    handles = {label: handle for pair in pairs for handle, label in pair}
+    legend = figure.legend(
+        handles=handles.values(),
+        loc="outside lower center",
+        ncols=legend_columns,
+        frameon=False,
+        fontsize="small",
+    )
+    for text in legend.get_texts():
+        text.set_parse_math(False)
     files = {suffix: io.BytesIO() for suffix in ("png", "pdf")}
     for suffix, file in files.items():
         figure.savefig(file, format=suffix, dpi=150)
@@ -56,12 +68,4 @@ def radius_plots(results: Results) -> dict[str, bytes]:
     )
     axes.set_title(results.run["data"], parse_math=False)
     axes.grid(alpha=0.3)
-    legend = figure.legend(
-        loc="outside lower center",
-        ncols=3 if len(varying) == 1 else 2,
-        frameon=False,
-        fontsize="small",
-    )
-    for text in legend.get_texts():
-        text.set_parse_math(False)
-    return as_files(figure, "certified_accuracy")
+    return as_files(figure, "certified_accuracy", 3 if len(varying) == 1 else 2)

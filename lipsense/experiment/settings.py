@@ -109,7 +109,8 @@ def shared_parser(description: str | None, **helps: str | None) -> argparse.Argu
     parser = argparse.ArgumentParser(description=description, argument_default=argparse.SUPPRESS)
     for flag, keywords in _OPTIONS.items():
         if text := helps.get(flag.removeprefix("--"), keywords["help"]):
-            parser.add_argument(flag, **keywords | {"help": text})
+            keywords = keywords | {"help": text}
+            parser.add_argument(flag, **keywords)
     return parser
 
 

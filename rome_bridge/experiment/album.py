@@ -9,11 +9,11 @@ from tqdm import tqdm
 
 from lipsense.errors import InputError
 from lipsense.experiment import results
+from lipsense.experiment.panels import draw, points
 from lipsense.experiment.tables import Row, rows_as_csv
 from lipsense.files import read_text, write_atomically
 from rome_bridge.experiment import sheets
 from rome_bridge.experiment.figures import ACCURACY, FIGURES, Study
-from rome_bridge.experiment.panels import draw, points
 from rome_bridge.experiment.scenario import Scenario
 from rome_bridge.experiment.settings import FigureSettings
 

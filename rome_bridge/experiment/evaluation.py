@@ -57,8 +57,8 @@ class Trial:
         signal, reach = self.reception.received, self.threat.reach(psr_db, self.reception)
 
         def attack(rows: Tensor, **less: int) -> Tensor:
-            arguments = signal[rows], self.labels[rows], self.threat, reach[rows]
-            return search(receiver, *arguments, **self.effort | less)[1]
+            labels, effort = self.labels[rows], self.effort | less
+            return search(receiver, signal[rows], labels, self.threat, reach[rows], **effort)[1]
 
         return survivors(attack, open_, proven)
 

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from lipsense.data import Split
+from lipsense.experiment.panels import points
 from lipsense.experiment.tables import Row
 from lipsense.model import CHUNK
 from rome_bridge.channel import Channel, Reception
 from rome_bridge.ensemble import Ensemble
-from rome_bridge.experiment.panels import points
 from rome_bridge.jammers import Fgsm, Gaussian, Generated, Jammer, Pgd
 from rome_bridge.levels import GRID, Levels
 from rome_bridge.training import attackers, defences

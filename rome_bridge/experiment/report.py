@@ -1,8 +1,8 @@
 """The table and the plots of `certify_jamming.py`."""
 
+from lipsense.experiment.panels import draw, points
 from lipsense.experiment.results import Layout, Results
 from lipsense.experiment.tables import Row, Table, grouped, summary
-from rome_bridge.experiment.panels import draw, points
 
 _LINE = ("backend", "encoder", "receiver", "psr_db", "samples")
 _ACCURACY = "PSR (dB)", "accuracy (%)"

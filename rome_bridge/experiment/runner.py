@@ -4,7 +4,7 @@ import itertools
 import sys
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from tqdm import tqdm
 
 from lipsense.errors import InputError
@@ -51,9 +51,8 @@ class Jamming:
         if self.loaded:
             self.cells = self._checkpoint_cells(self.loaded.to(scenario.device))
         else:
-            self.rules = settings.rules and reasoner_for(
-                scenario.data.classes, None, settings.rules
-            )
+            if settings.rules:
+                self.rules = reasoner_for(scenario.data.classes, None, settings.rules)
             modes = settings.encoder or ("frozen", "co-trained")
             pairs = itertools.product(settings.backend or ("groupsort", RESNET), modes)
             self.cells = [cell for cell in dict.fromkeys(pairs) if cell != (RESNET, "co-trained")]
@@ -126,6 +125,7 @@ class Jamming:
         if loaded and (backend, mode) == self.cells[0]:
             return loaded
         system.stages.used.clear()
+        encoder: nn.Module
         if (backend, mode) == _CONTROL:
             baseline = loaded.encoder.baseline if loaded else system.baseline()
             encoder, receiver = codeword_control(baseline, system.lesson(baseline.encoder).shape)

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 from rome_bridge.channel import Reception
 from rome_bridge.generator import Generator
-from rome_bridge.jammers import Generated, Pgd
+from rome_bridge.jammers import Generated, Jammer, Pgd
 from rome_bridge.levels import SPAN, uniform
 from rome_bridge.networks import ResNet
 from rome_bridge.training.attackers import untrained_generator
@@ -44,7 +44,7 @@ def adversarial_training(
 def sem_mixed(start: ResNet, lesson: Lesson, pgm: Generator) -> ResNet:
     """A third of each batch is clean, a third under the PGM and a third under PGD."""
     model = copy.deepcopy(start).requires_grad_()
-    jammers = Generated(pgm, lesson.threat), _agent(model, lesson)
+    jammers: list[Jammer] = [Generated(pgm, lesson.threat), _agent(model, lesson)]
 
     def loss(reception: Reception, labels: Tensor) -> Tensor:
         signal, psr_db = reception.received.clone(), uniform(len(labels), SPAN, labels.device)

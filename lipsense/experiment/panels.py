@@ -57,20 +57,7 @@ def draw(rows: Sequence[Row], title: str, stem: str) -> dict[str, bytes]:
         for index, (name, (marker, dashes)) in enumerate(zip(names, looks, strict=False))
     }
     figure = Figure(figsize=(max(6, 4 * columns), 3.1 * lines + 1.1), layout="constrained")
-    handles = {}
     for index, panel in enumerate(panels):
-        axes = figure.add_subplot(lines, columns, index + 1)
-        _draw_panel(axes, panel, styles)
-        handles |= dict(zip(*axes.get_legend_handles_labels()[::-1], strict=True))
+        _draw_panel(figure.add_subplot(lines, columns, index + 1), panel, styles)
     figure.suptitle(title, fontsize="medium", parse_math=False)
-    legend = figure.legend(
-        list(handles.values()),
-        list(handles),
-        loc="outside lower center",
-        ncols=columns + 2,
-        frameon=False,
-        fontsize="small",
-    )
-    for text in legend.get_texts():
-        text.set_parse_math(False)
-    return as_files(figure, stem)
+    return as_files(figure, stem, columns + 2)
