@@ -1,6 +1,7 @@
 """`cnn-ibp`, `cnn-crown-ibp` and `cnn-cap`: a CNN trained on auto_LiRPA's bounds."""
 
 import functools
+import math
 from collections.abc import Callable
 
 import torch
@@ -40,6 +41,7 @@ class _BoundTrained(Backend):
         auto_lirpa()  # say at once if it is missing
         samples = self.samples[("quick", "standard", "paper").index(task.preset)]
         rate = {"quick": 1e-2, "standard": 4e-3, "paper": 1e-3}[task.preset]
+        rate *= math.sqrt(self.batch_size / _BoundTrained.batch_size)
         recipe = Recipe(samples, self.batch_size, rate, clip=10.0)
         super().__init__(task, relu_network(task), self.default_certifier, recipe)
         for layer in self.network[:-1]:
@@ -69,7 +71,10 @@ class _BoundTrained(Backend):
         eps = x.new_full((len(x),), _training_budget(self.task) * grown**1.5, dtype=torch.float64)
         bound = self.bound(functools.partial(self.relaxation.lower, x, eps, goal.matrix), grown)
         robust = goal.cross_entropy(bound + goal.offset)
-        return torch.lerp(clean, robust, grown) + sum(map(_penalty, self.network))
+        # While the bounds are no better than guessing, their loss would silence the network.
+        lead = 1 - robust.item() / math.log(goal.rivals + 1)
+        share = min(grown, max(progress, 2 * lead))
+        return torch.lerp(clean, robust, share) + grown * sum(map(_penalty, self.network))
 
     def bound(self, lower: Callable[[str], Tensor], grown: float) -> Tensor:
         raise NotImplementedError

@@ -13,7 +13,7 @@ from lipsense.threat import Ball
 CASES = [(name, "linf") for name in backends.BACKENDS if name != "cnn-smoothing"]
 CASES += [("groupsort", "l2"), ("cnn-ibp", "l2"), ("cnn-smoothing", "l2")]
 EPS = {"linf": 0.1, "l2": 0.5}
-EPOCHS = {"cnn-cap": 0.2, "groupsort": 8, "sortnet-head": 8}
+EPOCHS = {"cnn-cap": 0.3, "groupsort": 8, "sortnet-head": 8}
 
 
 @pytest.fixture(scope="module")
