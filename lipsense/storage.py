@@ -39,6 +39,7 @@ def write(path: str | os.PathLike[str], package: str, header: Header, tensors: T
     write_atomically(Path(path), safetensors.torch.save(tensors, metadata))
 
 
+@torch.inference_mode(False)  # attacks and auto_LiRPA need ordinary tensors
 def read(
     path: str | os.PathLike[str], package: str, assemble: Callable[[Header, Tensors], Model]
 ) -> Model:

@@ -16,7 +16,7 @@ from lipsense.model import Classifier
 from lipsense.network import refuse_hooks
 from lipsense.search import holds
 from lipsense.specification import LogitBounds, Tightest
-from rome_bridge.channel import Reception, as_symbols, symbol_count
+from rome_bridge.channel import Reception, symbol_count
 from rome_bridge.ensemble import Ensemble
 from rome_bridge.threat import Power, Threat, threat_named
 from rome_bridge.voting import probability_margins, vote_margins, weight_bounds
@@ -109,7 +109,7 @@ class Proof:
         logits = functools.cache(lambda model: model.logits(centre))
         scores = receiver.decide(centre, lambda model: model.decide(logits(model)))
         self.prediction, self.classes = scores.argmax(1), scores.shape[1]
-        self.sane = scores.isfinite().all(1)
+        self.sane = scores.isfinite().all(1) & prover.covered(reception)
         self.prepared = {
             model: {
                 ball: (engine, engine.prepare(centre, logits(model)))
@@ -208,13 +208,15 @@ def certify(
 
     `threat` limits the jammer's mean power ("energy") or each symbol's ("peak"). With `noise`
     "received" the jammer knows this draw of the noise; with "ball" the certificate is centred on
-    what was sent, and covers 99.9% of draws. Without `search` only `psr_db` is tried.
+    what was sent, and covers 99.9% of draws; a sample whose own draw is not among them is not
+    certified. Without `search` only `psr_db` is tried.
     """
+    if torch.as_tensor(psr_db).ndim:
+        raise InputError("certify takes one PSR; compare max_psr_db with one for each sample")
     if not _SEARCHED[0] <= psr_db <= _SEARCHED[1]:
         raise InputError(f"the PSR must be from {_SEARCHED[0]:g} to {_SEARCHED[1]:g} dB: {psr_db}")
     if not isinstance(reception, Reception):
         raise InputError("certify takes a Reception, such as Channel()(encoder(images))")
-    as_symbols(reception.sent)
     reception = reception[torch.arange(len(reception))]  # a copy is no inference tensor
     proof = Proof(Prover(certifier, threat_named(threat), noise), _checked(receiver), reception)
     return proof.certificate(float(psr_db), proof.largest_psr() if search else None)

@@ -15,9 +15,11 @@ from lipsense.threat import per_sample
 
 def as_symbols(signal: Tensor) -> Tensor:
     """Complex [batch, k]."""
+    if signal.dtype not in (torch.float32, torch.float64):
+        raise InputError(f"a signal must be real, in float32 or float64, not {signal.dtype}")
     if signal.ndim < 2 or math.prod(signal.shape[1:]) % 2:
         raise InputError(f"a signal needs an even number of values a sample: {list(signal.shape)}")
-    return torch.view_as_complex(signal.flatten(1).unflatten(1, (-1, 2)).contiguous())
+    return torch.complex(*signal.flatten(1).unflatten(1, (-1, 2)).unbind(2))
 
 
 def symbol_count(signal: Tensor) -> int:
@@ -45,6 +47,20 @@ class Reception:
     received: Tensor
     coupling: Tensor  # complex [batch]: h_a / h, which multiplies whatever the jammer sends
     deviation: Tensor  # [batch]: the root of the equalised noise's power a symbol
+
+    def __post_init__(self) -> None:
+        """`coupling` and `deviation` may each be one number for all samples."""
+        sent, received = self.sent, self.received
+        as_symbols(sent[:0])
+        if (sent.shape, sent.dtype) != (received.shape, received.dtype):
+            raise InputError("the sent and the received signal must have one shape and dtype")
+        for name, dtype in ("coupling", torch.complex128), ("deviation", torch.float64):
+            values = torch.as_tensor(getattr(self, name), dtype=dtype, device=sent.device).flatten()
+            if len(values) not in (1, len(sent)):
+                raise InputError(f"{name} needs one value for each of {len(sent)} samples")
+            object.__setattr__(self, name, values.expand(len(sent)))
+        if bool((self.deviation < 0).any()):
+            raise InputError("the noise's deviation cannot be negative")
 
     def __len__(self) -> int:
         return len(self.sent)

@@ -54,13 +54,20 @@ class Ensemble(Part):
             raise InputError(
                 "reserve must hold weights that sum to 1, or with a detector to at most 1"
             )
-        self.share = max(spare, 0.0) if detector else 0.0  # the detector's part of the vote
         self.eval()
+
+    @property
+    def share(self) -> float:
+        """The detector's part of the vote."""
+        return max(1 - sum(self.reserve), 0.0) if self.detector else 0.0
 
     @property
     def members(self) -> list[Classifier]:
         """The experts, with their type."""
-        return [expert for expert in self.experts if isinstance(expert, Classifier)]
+        members = [expert for expert in self.experts if isinstance(expert, Classifier)]
+        if not len(members) == len(self.experts) == len(self.reserve) == len(self.sharpness):
+            raise InputError("to change the experts, build a new Ensemble")
+        return members
 
     def train(self, mode: bool = True) -> "Ensemble":
         return super().train(False)  # batch statistics would let one sample sway another
@@ -77,22 +84,24 @@ class Ensemble(Part):
         return self.decide(signal, lambda model: model(signal))
 
     def surrogate(self, signal: Tensor, p: float = math.inf) -> Tensor:
-        """The same in the weights' dtype. A small p also softens the votes, for an attack: a
-        saturated expert passes no gradient."""
-        return self.decide(signal, lambda model: model.surrogate(signal, p), min(1, p / 128))
+        """The same in the weights' dtype. A small p takes the geometric mean of the votes, for an
+        attack: in the true mean, a sure expert passes no gradient."""
+        return self.decide(signal, lambda model: model.surrogate(signal, p), geometric=p < 128)
 
-    def decide(self, signal: Tensor, scores_of: ScoresOf, softening: float = 1.0) -> Tensor:
-        votes = self.votes(scores_of, softening)
-        weights = self.weights(self.level_logits(signal, votes, scores_of))
-        return (votes + weights.clamp_min(1e-300).log()[..., None]).logsumexp(1)
+    def decide(self, signal: Tensor, scores_of: ScoresOf, geometric: bool = False) -> Tensor:
+        votes = self.votes(scores_of)
+        weights = self.weights(self.level_logits(signal, votes, scores_of))[..., None]
+        if geometric:
+            return (votes * weights).sum(1)
+        return (votes + weights.clamp_min(1e-300).log()).logsumexp(1)
 
-    def votes(self, scores_of: ScoresOf, softening: float = 1.0) -> Tensor:
+    def votes(self, scores_of: ScoresOf) -> Tensor:
         """[batch, experts, classes]: log probabilities."""
         scores = [scores_of(expert) for expert in self.members]
         if len({each.shape for each in scores}) > 1:
             raise InputError("the experts differ in their number of classes")
         gaps = _below_top(torch.stack(scores, 1))
-        return (gaps * (gaps.new_tensor(self.sharpness) * softening)[:, None]).log_softmax(2)
+        return (gaps * gaps.new_tensor(self.sharpness)[:, None]).log_softmax(2)
 
     def level_logits(self, signal: Tensor, votes: Tensor, scores_of: ScoresOf) -> Tensor:
         """[batch, experts]. They are finite whatever the detector does, so w is a weighting."""

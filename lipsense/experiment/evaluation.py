@@ -48,12 +48,12 @@ def judge(
     labels: Tensor,
     clean: Tensor,
     alive: Tensor,
-    covered: Tensor | bool,
+    is_proof: bool,
     seconds: float,
 ) -> Outcome:
-    """`covered` marks the samples whose certificate leaves nothing to chance."""
+    """An attack may break a probabilistic certificate, but never a proof."""
     certified, alive = certificate.certified & (certificate.prediction == labels), alive & clean
-    if (broken := certified & ~alive & covered).any():
+    if is_proof and (broken := certified & ~alive).any():
         raise UnsoundCertificateError(
             f"an attack broke sample {int(broken.nonzero()[0])}, which {certificate.certifier} "
             f"certified at {certificate.norm} {certificate.eps}. This is a bug in the certifier: "

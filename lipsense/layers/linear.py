@@ -11,10 +11,14 @@ from torch.nn import functional as F
 from lipsense.errors import InputError
 
 
+def _parameter(values: Tensor) -> nn.Parameter:
+    values = values.detach().contiguous()
+    return nn.Parameter(values.clone() if values.is_inference() else values)
+
+
 def filled(layer: nn.Linear | nn.Conv2d, weight: Tensor, bias: Tensor | None) -> nn.Module:
     """Give a layer that was built on the meta device these values."""
-    layer.weight = nn.Parameter(weight.detach().contiguous())
-    layer.bias = None if bias is None else nn.Parameter(bias.detach())
+    layer.weight, layer.bias = _parameter(weight), None if bias is None else _parameter(bias)
     return layer
 
 

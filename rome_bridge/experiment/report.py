@@ -37,18 +37,19 @@ def _system(row: Row) -> str:
     return f"{row['backend']}, {row['encoder']} encoder"
 
 
+def _largest(rows: list[Row]) -> list[Row]:
+    most = max(row["samples"] for row in rows)
+    return [row for row in rows if row["samples"] == most]
+
+
 def plots(results: Results) -> dict[str, bytes]:
     whole, single, times = [], [], []
-    most = max(row["samples"] for row in results.rows)
     for group in grouped(results.rows, _LINE[:4]):
-        first, everything = group[0], [row for row in group if row["samples"] == most]
-        panel, psr_db, best = (
-            _system(first),
-            [first["psr_db"]],
-            max(r["certified"] for r in everything),
-        )
-        if first["receiver"] != "codeword":
-            single += points(panel, _ACCURACY, first["receiver"], psr_db, [100 * best])
+        first, everything = group[0], _largest(group)
+        panel, psr_db = _system(first), [first["psr_db"]]
+        for seed in grouped(everything, ["seed"]) if first["receiver"] != "codeword" else ():
+            best = 100 * max(row["certified"] for row in seed)
+            single += points(panel, _ACCURACY, first["receiver"], psr_db, [best])
         if first["receiver"] not in ("ensemble", "codeword"):
             continue
         for row in everything:
@@ -56,7 +57,7 @@ def plots(results: Results) -> dict[str, bytes]:
                 accuracy = [100 * row["jammers"][jammer]]
                 whole += points(panel, _ACCURACY, f"under {jammer.upper()}", psr_db, accuracy)
         for same in grouped(group, ["certifier"]):
-            for row in (r for r in same if r["samples"] == max(r["samples"] for r in same)):
+            for row in _largest(same):
                 name = row["certifier"]
                 label = f"certified by {name}, {row['samples']} samples"
                 whole += points(panel, _ACCURACY, label, psr_db, [100 * row["certified"]])

@@ -63,10 +63,13 @@ def co_train(
         with quickly(device):
             logits = encoder.logits(data.augment(split.x[rows]))
         encoder.sharpness = _LAST_SHARPNESS**progress
+        # No receiver can undo the encoder's mistakes. Charging it for them would pull the codewords
+        # of confusable classes together, so it learns to hear what was decided.
+        decided = logits.argmax(1)
         # A sharp softmax passes rare, huge gradients, which would undo the layers before it.
-        damped = logits.detach().lerp(logits, 0.1 / encoder.sharpness)
-        received = lesson.channel(encoder.send(damped)).received
-        certified = expert.loss(received, functools.partial(objective, split.y[rows]), progress)
+        passed = (decided == split.y[rows])[:, None] * (0.1 / encoder.sharpness)
+        received = lesson.channel(encoder.send(logits.detach().lerp(logits, passed))).received
+        certified = expert.loss(received, functools.partial(objective, decided), progress)
         return certified + F.cross_entropy(logits, split.y[rows])
 
     slow = lesson.preset.baseline.learning_rate / _TRUNK_SLOWDOWN / recipe.learning_rate

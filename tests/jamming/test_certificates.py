@@ -236,3 +236,37 @@ def test_saving_and_loading_change_nothing(kind, tmp_path):
     assert torch.equal(*(certify(r, reception, -30).max_psr_db for r in (receiver, loaded)))
     with pytest.raises(InputError, match=r"rome_bridge\.load"):
         lipsense.load(path)
+
+
+def test_a_changed_ensemble_is_certified_as_it_runs():
+    steady, swayed = linear([[0, 0], [0, 0]], torch.tensor([1.0, 0])), linear([[5, 0], [-5, 0]])
+    receiver = Ensemble([steady, swayed], linear([[0, 0], [0, 0]], torch.tensor([0, 9.0])))
+    signal = torch.tensor([[1.0, 0]])
+    reception = Reception(signal, signal, 1, 0)
+    assert not certify(receiver, reception, 10).certified
+    receiver.reserve = [1.0, 0.0]
+    assert certify(receiver, reception, 10).certified
+    assert receiver(-2 * signal).argmax() == 0
+    receiver.experts[0] = steady
+    with pytest.raises(InputError, match="new Ensemble"):
+        receiver(signal)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"received": torch.ones(3, 16)}, "one shape"),
+        ({"deviation": -1.0}, "negative"),
+        ({"coupling": torch.ones(2)}, "each of 3"),
+        ({"sent": torch.ones(3, *SHAPE).bfloat16()}, "float32"),
+    ],
+)
+def test_a_reception_that_would_shrink_the_budget_is_refused(change, cause):
+    with pytest.raises(InputError, match=cause):
+        replace(draw(3), **change)
+
+
+def test_a_draw_outside_the_noise_ball_is_not_certified():
+    receiver, signal = linear([[5, 0], [-5, 0]]), torch.tensor([[1.0, 0]] * 2)
+    reception = Reception(signal, signal * torch.tensor([[1], [-1]]), 1, 0.01)
+    assert certify(receiver, reception, -10, noise="ball").certified.tolist() == [True, False]
