@@ -52,15 +52,25 @@ def pooled_features(inputs: int, width: int, blocks: int) -> nn.Sequential:
 class Encoder(Part):
     """Images in [0, 1] -> symbols of unit mean power in each sample."""
 
-    stored = ("channels", "mean", "std", "stem", "stages")
+    stored = ("channels", "mean", "std", "stem", "stages", "rectified")
 
-    def __init__(self, channels: int, mean: float, std: float, stem: int, stages: Stages) -> None:
+    def __init__(
+        self,
+        channels: int,
+        mean: float,
+        std: float,
+        stem: int,
+        stages: Stages,
+        rectified: bool = True,
+    ) -> None:
         super().__init__()
         self.channels, self.mean, self.std = channels, mean, std
-        self.stem, self.stages = stem, stages
+        self.stem, self.stages, self.rectified = stem, stages, rectified
         self.network = nn.Sequential(Affine.normalise(mean, std), *convolution(channels, stem))
         for block in residual_blocks(stem, stages):
             self.network.extend([nn.ReLU(), block])
+        if rectified:
+            self.network.append(nn.ReLU())
 
     def forward(self, images: Tensor) -> Tensor:
         return normalise_power(self.network(images.contiguous(memory_format=torch.channels_last)))

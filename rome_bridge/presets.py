@@ -12,6 +12,7 @@ class BaselineSizes:
     expert_width: int
     samples: int
     learning_rate: float
+    rectified: bool = True  # the paper's last ReLU, which spends much of the power on a constant
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class Preset:
     detector_samples: int
     generator_width: int | None  # None gives the encoder's stages and an image-sized trigger
     generator_samples: int
-    learning_rate: float  # for defences, the detector and generators
+    learning_rate: float  # for hardening G0; new networks take five times this
     attack_steps: int
     attack_restarts: int
     subset: int  # test samples for slow certifiers
@@ -36,7 +37,7 @@ class Preset:
 
 PRESETS = {
     "quick": Preset(
-        BaselineSizes(16, ((24, 1, 2), (32, 1, 2), (8, 1, 1)), 24, 80_000, 8e-3),
+        BaselineSizes(16, ((24, 1, 2), (32, 1, 2), (8, 1, 1)), 24, 80_000, 8e-3, rectified=False),
         co_training=20_000,
         sensors="quick",
         sensor_samples=100_000,
@@ -59,7 +60,7 @@ PRESETS = {
         defence_samples=40_000,
         agent_steps=2,
         detector_blocks=2,
-        detector_samples=30_000,
+        detector_samples=60_000,
         generator_width=32,
         generator_samples=40_000,
         learning_rate=2e-3,

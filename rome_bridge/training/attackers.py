@@ -32,7 +32,9 @@ def train_generator(
         jammed = jammer(reception, labels, uniform(len(labels), span, labels.device))
         return -F.nll_loss(victim.surrogate(jammed, 128), labels)
 
-    lesson.fit([jammer.generator], loss, lesson.preset.generator_samples, "generator")
+    lesson.fit(
+        [jammer.generator], loss, lesson.preset.generator_samples, "generator", untrained=True
+    )
     return jammer.generator
 
 
@@ -53,5 +55,7 @@ def train_worst_case(receiver: Ensemble, levels: Levels, lesson: Lesson) -> Gene
             receiver, jammer(reception, labels, levels.draw(drawn)), labels, drawn
         )
 
-    lesson.fit([jammer.generator], loss, lesson.preset.generator_samples, "worst-case APG")
+    lesson.fit(
+        [jammer.generator], loss, lesson.preset.generator_samples, "worst-case APG", untrained=True
+    )
     return jammer.generator

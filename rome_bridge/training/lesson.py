@@ -89,6 +89,7 @@ class Lesson:
         loss: Callable[[Reception, Tensor], Tensor],
         samples: int,
         label: str,
+        untrained: bool = False,
     ) -> None:
         split = self.signals.train
 
@@ -97,5 +98,6 @@ class Lesson:
                 return loss(self.channel(split.x[rows]), split.y[rows])
 
         groups = [(module.to(self.device), 1.0) for module in modules]
-        recipe = Recipe(samples, learning_rate=self.preset.learning_rate, warm_up=0.05)
+        rate = self.preset.learning_rate * (5 if untrained else 1)
+        recipe = Recipe(samples, learning_rate=rate, warm_up=0.05)
         optimise(groups, loss_on, len(split), recipe, label=label)

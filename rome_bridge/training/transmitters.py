@@ -30,7 +30,8 @@ def untrained_baseline(data: Dataset, sizes: BaselineSizes) -> Baseline:
     if images.ndim != 4 or min(images.shape[2:]) < 4:
         raise InputError(f"the encoder needs images of at least 4 x 4 pixels: {images.shape[1:]}")
     std, mean = torch.std_mean(images)
-    encoder = Encoder(images.shape[1], mean.item(), std.item() or 1.0, sizes.stem, sizes.stages)
+    layout = sizes.stem, sizes.stages, sizes.rectified
+    encoder = Encoder(images.shape[1], mean.item(), std.item() or 1.0, *layout)
     return Baseline(encoder, ResNet(sizes.stages[-1][0], sizes.expert_width, len(data.classes)))
 
 
