@@ -1,95 +1,134 @@
 """Compiles ground rules into a junction tree whose tables hold only the allowed rows."""
 
-import itertools
+import math
 
-import networkx as nx
 import numpy as np
-import torch
-from networkx.algorithms.approximation import treewidth_min_degree
+from scipy import sparse
 
 from lipsense.errors import InputError
-from lipsense.reasoning.formula import FALSE, TRUE, Rule, Truth
-from lipsense.reasoning.tree import JunctionTree, Link, Table
+from lipsense.reasoning.assignments import Assignments, Rows
+from lipsense.reasoning.elimination import Bag, bags_of, eliminate
+from lipsense.reasoning.formula import TRUE, Program, Rule
+from lipsense.reasoning.tree import JunctionTree, Table
 
 FEW_WORLDS = 256  # up to here one table of whole worlds beats passing messages
-MAX_CELLS = 1 << 24  # rows x atoms, over all tables
+MAX_CELLS = 1 << 24  # rows x columns, over all tables
+MAX_TIED = 512  # variables in one table
+Layout = tuple[list[int], Rows]
 
 
-def _allowed_rows(atoms: list[int], hard: dict[int, list[Rule]], limit: int) -> Truth | None:
-    """The assignments to `atoms` that no hard rule refutes, or None if they outgrow `limit`."""
-    rows: Truth = np.zeros((1, 0), np.int8)
-    columns: dict[int, int] = {}
-    for atom in atoms:
-        columns[atom] = len(columns)
-        values = np.repeat(np.array([FALSE, TRUE], np.int8), len(rows))
-        rows = np.column_stack([np.tile(rows, (2, 1)), values])
-        for rule in hard[atom]:
-            rows = rows[rule.formula.truth(rows, columns) != FALSE]
-        if len(rows) > limit:
-            return None
-    return rows
+class _Compiler:
+    def __init__(self, program: Program, source: str) -> None:
+        self.program, self.source, self.space = program, source, Assignments(program)
+        self.scopes = [self.space.scope(rule) for rule in program.rules]
+        self.hard = [rule for rule in program.rules if rule.weight is None]
+
+    def refusal(self, tied: frozenset[int]) -> InputError:
+        names = ", ".join(self.program.variables[variable].name for variable in sorted(tied)[:3])
+        return InputError(
+            f"{self.source}: the rules tie {len(tied)} variables together ({names}, ...), and "
+            f"exact inference would need tables of more than {MAX_CELLS} cells; "
+            "give more evidence, or make a predicate closed-world"
+        )
+
+    def one_table(self) -> dict[Bag, tuple[Layout, list[Rule]]] | None:
+        sizes = self.space.sizes
+        limit, everything = max([FEW_WORLDS, *sizes]), frozenset(range(len(sizes)))
+        layout = len(sizes) <= MAX_TIED and self.space.allowed(
+            everything, self.hard, limit, MAX_CELLS
+        )
+        return {Bag(sorted(everything)): (layout, self.program.rules)} if layout else None
+
+    def steps(self) -> list[tuple[int, frozenset[int]]]:
+        """Variables in no hard rule give a floor on the cost, so most refusals need no table."""
+        sizes, steps = self.space.sizes, []
+        pruned = frozenset().union(*map(self.space.scope, self.hard))
+
+        def check(tied: frozenset[int]) -> None:
+            if len(tied) > MAX_TIED or math.prod(sizes[v] for v in tied - pruned) * len(tied) > (
+                MAX_CELLS
+            ):
+                raise self.refusal(tied)
+
+        for scope in (scopes := dict.fromkeys(self.scopes)):
+            check(scope)
+        for variable, neighbours in eliminate(sizes, scopes):
+            check(neighbours | {variable})
+            steps.append((variable, neighbours))
+        floors = {
+            tied: math.prod(sizes[v] for v in tied - pruned) * len(tied)
+            for tied in (bag.variables for bag in bags_of(steps))
+        }
+        if sum(floors.values()) > MAX_CELLS:
+            raise self.refusal(max(floors, key=floors.__getitem__))
+        return steps
+
+    def many_tables(self) -> dict[Bag, tuple[Layout, list[Rule]]]:
+        steps = self.steps()
+        turn = {variable: index for index, (variable, _) in enumerate(steps)}
+        first: dict[int, list[tuple[Rule, frozenset[int]]]] = {variable: [] for variable in turn}
+        for rule, scope in zip(self.program.rules, self.scopes, strict=True):
+            first[min(scope, key=turn.__getitem__)].append((rule, scope))
+        found, room = {}, MAX_CELLS
+        for bag in bags_of(steps):
+            tied = bag.variables
+            hard = [r for v in tied for r, scope in first[v] if r.weight is None and scope <= tied]
+            layout = self.space.allowed(tied, hard, room, room)
+            if layout is None or (room := room - len(layout[1]) * (len(tied) + len(bag.children))) < 0:
+                raise self.refusal(tied)
+            found[bag] = layout, [rule for variable in bag.owned for rule, _ in first[variable]]
+        return found
+
+    def counts(self, layout: Layout, rules: list[Rule]) -> sparse.csr_array:
+        """[rows, soft formulas]: how many groundings of each are true."""
+        truth, totals = self.space.reader(*layout), dict[int, np.ndarray]()
+        for rule in rules:
+            if rule.weight is not None:
+                holds = rule.formula.truth(truth) == TRUE
+                totals[rule.weight] = totals.get(rule.weight, 0) + holds.astype(np.int32)
+        dense = np.array(list(totals.values())).reshape(len(totals), len(layout[1]))
+        formulas, rows = dense.nonzero()
+        places = rows, np.array(list(totals), int)[formulas]
+        shape = len(layout[1]), len(self.program.weights)
+        return sparse.csr_array((dense[formulas, rows].astype(float), places), shape)
 
 
-def _bags(count: int, rules: list[Rule]) -> list[tuple[frozenset[int], int | None]]:
-    """A tree decomposition: each bag of atoms with its parent's position. Parents come first."""
-    graph = nx.empty_graph(count)
-    for scope in {rule.formula.atoms for rule in rules}:
-        graph.add_edges_from(itertools.combinations(scope, 2))
-    tree = treewidth_min_degree(graph)[1]
-    root = next(iter(tree))
-    parents = {root: None} | dict(nx.bfs_predecessors(tree, root))
-    position = {bag: index for index, bag in enumerate(parents)}
-    return [(bag, position.get(parent)) for bag, parent in parents.items()]
+def _keys(shared: frozenset[int], *layouts: Layout) -> list[np.ndarray]:
+    """Numbers the joint states of `shared`, alike in a table and in its parent."""
+    parts = [rows[:, [order.index(v) for v in sorted(shared)]] for order, rows in layouts]
+    joint = np.pad(np.concatenate(parts), ((0, 0), (0, 1)))  # there may be no such variable
+    numbers = np.unique(joint, axis=0, return_inverse=True)[1].reshape(-1)
+    return np.split(numbers, [len(parts[0])])
 
 
-def _link(parent: int, own: Truth, theirs: Truth) -> Link:
-    """Number the distinct assignments to the atoms that a table shares with its parent."""
-    shared = np.pad(np.concatenate([own, theirs]), ((0, 0), (0, 1)))  # there may be no such atom
-    distinct, numbers = np.unique(shared, axis=0, return_inverse=True)
-    keys = torch.from_numpy(numbers.reshape(-1))
-    return Link(parent, keys[: len(own)], keys[len(own) :], len(distinct))
-
-
-def compile_tree(count: int, rules: list[Rule], source: str) -> JunctionTree:
-    """The distribution that `rules` define over `count` atoms."""
-    hard: dict[int, list[Rule]] = {atom: [] for atom in range(count)}
-    for rule in rules:
-        for atom in rule.formula.atoms if rule.weight is None else ():
-            hard[atom].append(rule)
-
-    def ordered(bag: frozenset[int]) -> list[int]:  # the most constrained first prunes soonest
-        return sorted(bag, key=lambda atom: (-len(hard[atom]), atom))
-
-    everything = frozenset(range(count))
-    few = _allowed_rows(ordered(everything), hard, FEW_WORLDS) is not None
-    bags = [(everything, None)] if few else _bags(count, rules)
-    soft, room = [rule for rule in rules if rule.weight is not None], MAX_CELLS
-    tables: list[Table] = []
-    layouts: list[tuple[Truth, dict[int, int]]] = []
-    for bag, parent in bags:
-        columns = {atom: column for column, atom in enumerate(ordered(bag))}
-        rows = _allowed_rows(list(columns), hard, room // len(bag))
-        if rows is None:
-            raise InputError(
-                f"{source}: the rules tie {len(bag)} atoms together, and exact "
-                f"inference would need tables of more than {MAX_CELLS} cells"
-            )
-        room -= rows.size
-        layouts.append((rows, columns))
-        score = np.zeros(len(rows))
-        for rule in (rule for rule in soft if rule.formula.atoms <= bag):
-            score[rule.formula.truth(rows, columns) == TRUE] += rule.weight
-        soft = [rule for rule in soft if not rule.formula.atoms <= bag]
-        shared = [] if parent is None else sorted(bag & bags[parent][0])
-        link = None
-        if parent is not None:
-            pair = layouts[-1], layouts[parent]
-            link = _link(parent, *(r[:, [where[a] for a in shared]] for r, where in pair))
-        owned = sorted(bag.difference(shared))
-        bits = torch.from_numpy(rows[:, [columns[atom] for atom in owned]] == TRUE).double()
-        atoms = torch.tensor(owned, dtype=torch.long, device="cpu")
-        tables.append(Table(atoms, bits, torch.from_numpy(score), link))
-    tree = JunctionTree(tables, count)
-    if not tree.satisfiable:
-        raise InputError(f"{source}: the hard rules contradict each other")
+def compile_tree(program: Program, source: str) -> JunctionTree:
+    """Inputs are the atoms, then one "none of them" state for each variable and known atom."""
+    compiler, atoms = _Compiler(program, source), len(program.atoms)
+    plan = compiler.one_table() or compiler.many_tables()
+    blocks = [variable.atoms for variable in program.variables] + [(a,) for a in program.known]
+    states = [np.array([*block, atoms + number]) for number, block in enumerate(blocks)]
+    owner = np.empty(atoms + len(blocks), int)
+    for number, inputs in enumerate(states):
+        owner[inputs] = number
+    known = states[len(program.variables) :]
+    fixed = [each[int(not v)] for each, v in zip(known, program.known.values(), strict=True)]
+    parents = {child: bag for bag in plan for child in bag.children}
+    tables, upward, slot = [], {}, len(owner)
+    for bag, ((order, rows), rules) in plan.items():
+        columns = [states[variable][rows[:, order.index(variable)]] for variable in bag.owned]
+        columns += [upward[child] for child in bag.children]
+        if bag in parents:
+            keys, theirs = _keys(bag.shared, (order, rows), plan[parents[bag]][0])
+        else:
+            keys = theirs = np.zeros(len(rows), int)
+            columns += [np.full(len(rows), state) for state in fixed]
+        count = 1 + max(keys.max(initial=0), theirs.max(initial=0))
+        upward[bag], by_key = slot + theirs, keys.argsort(kind="stable")
+        terms, counts = np.column_stack(columns), compiler.counts((order, rows), rules)
+        slots = range(slot, slot := slot + count)
+        tables.append(Table(slots, slots.start + keys[by_key], terms[by_key], counts[by_key]))
+    tree = JunctionTree(tables, owner, atoms, program.weights)
+    if not tree.possible().any():
+        cause = "each other or the evidence" if program.known else "each other"
+        raise InputError(f"{source}: the hard rules contradict {cause}")
     return tree

@@ -1,66 +1,95 @@
 """Turns sensor logits into class scores, and bounds on logits into bounds on class margins."""
 
+import itertools
+import math
 from collections.abc import Sequence
 from functools import cached_property
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from lipsense.errors import InputError
+from lipsense.reasoning.bounding import Bounder, Pair
+from lipsense.reasoning.interface import MAX_MASKED_SENSORS, Interface
 from lipsense.reasoning.knowledge_base import KnowledgeBase
-from lipsense.reasoning.odds import Odds
-from lipsense.reasoning.parser import split_atom
-from lipsense.specification import LogitBounds
+from lipsense.reasoning.odds import Method
+from lipsense.reasoning.syntax import split_atom
+from lipsense.specification import Box, LogitBounds
 
-AFFORDABLE_COST = 1 << 17  # table rows visited for one sample's exact margins
-_MAX_MAGNITUDE = 1e50  # far under the tree's stand-in for log 0
+DECISIONS = ("marginal", "world")
+MAX_FAULT_SETS = 10_000
+_MAX_MAGNITUDE = 1e50  # sums of such logits stay finite
+
+
+def class_atoms_in(kb: KnowledgeBase, classes: Sequence[str]) -> list[str]:
+    """The atoms of one predicate, `Class` if there is one, whose only constant is a class's name in
+    any letter case. A class may also be a bare predicate."""
+    families: dict[str, dict[str, str]] = {}  # predicate -> label -> atom
+    for atom in kb.atoms:
+        predicate, constants = split_atom(atom)
+        if len(constants) < 2:
+            family = families.setdefault(predicate if constants else "", {})
+            family[constants[0] if constants else predicate] = atom
+
+    def find(name: str, family: dict[str, str]) -> str | None:
+        alike = [atom for label, atom in family.items() if label.casefold() == name.casefold()]
+        return family.get(name, alike[0] if len(alike) == 1 else None)
+
+    candidates = [families["Class"]] if "Class" in families else families.values()
+    found = [[find(name, family) for name in classes] for family in candidates]
+    complete = [list(filter(None, atoms)) for atoms in found if all(atoms)]
+    if len(complete) > 1:
+        raise InputError("several predicates name every class; call the right one Class")
+    if not complete:
+        name = classes[min(found, key=lambda atoms: atoms.count(None)).index(None) if found else 0]
+        raise InputError(f'the class {name!r} needs exactly one atom such as Class("{name}")')
+    return complete[0]
 
 
 class Reasoner:
-    """Predicts the class whose atom has the largest marginal."""
+    """Predicts the class with the largest marginal or, for the `decision` "world", the class of the
+    most probable world. An `interface` stands between the sensors and the rules."""
 
-    def __init__(self, kb: KnowledgeBase, class_atoms: Sequence[str]) -> None:
-        numbers = [kb.index(atom) for atom in class_atoms]
-        if len(set(numbers)) < max(2, len(numbers)):
+    def __init__(
+        self,
+        kb: KnowledgeBase,
+        class_atoms: Sequence[str],
+        decision: str = "marginal",
+        interface: Interface | None = None,
+    ) -> None:
+        self._numbers = [kb.index(atom) for atom in class_atoms]
+        if len(set(self._numbers)) < max(2, len(self._numbers)):
             raise InputError("each of at least two classes needs an atom of its own")
-        self.kb, self.class_atoms = kb, [kb.atoms[number] for number in numbers]
-        self._worlds = [kb.tree.given(number, True) for number in numbers]
-        for atom, worlds in zip(self.class_atoms, self._worlds, strict=True):
-            if not worlds.satisfiable:
+        if decision not in DECISIONS:
+            raise InputError(f"the decision rule must be 'marginal' or 'world', got {decision!r}")
+        if interface and interface.mask and not 0 < len(kb.sensors) <= MAX_MASKED_SENSORS:
+            raise InputError(f"masking can be certified for 1 to {MAX_MASKED_SENSORS} sensors")
+        self.kb, self.class_atoms = kb, [kb.atoms[number] for number in self._numbers]
+        self.decision, self.interface, self._hard = decision, interface, decision == "world"
+        self._worlds = [kb.tree.given(number, True) for number in self._numbers]
+        settled = np.stack([kb.tree.settled(worlds) for worlds in self._worlds])
+        for atom, number, row in zip(self.class_atoms, self._numbers, settled, strict=True):
+            if row[number] < 0:
                 raise InputError(f"the hard rules never allow {atom}")
-        settled = torch.stack([worlds.settled[kb.columns] for worlds in self._worlds])
         # Where each class settles every sensor, its score is linear: code . z + prior.
-        self.linear = bool(settled.all())
-        self._codes = (settled > 0).double()
-        zero = kb.spread(self._codes.new_zeros(1, len(kb.sensors)))
-        self._priors = torch.cat([worlds.log_partition(zero) for worlds in self._worlds])
+        self.linear = bool(settled[:, kb.columns].all())
+        self._codes = torch.from_numpy(settled[:, kb.columns] > 0).double()
+        self._priors = self._totals(self._codes.new_zeros(1, len(kb.sensors)))[0]
+        self._bounder = Bounder(kb.tree, kb.columns, self._hard)
+        exhaustive = not kb.tree.possible(~np.isin(np.arange(len(kb.tree.owner)), self._numbers)).any()
+        exclusive = ((settled[:, self._numbers] >= 0).sum(1) == 1).all()
+        self.partitions = exhaustive and bool(exclusive)  # every world has exactly one class
 
     @classmethod
-    def for_classes(cls, kb: KnowledgeBase, classes: Sequence[str]) -> "Reasoner":
-        """Find the classes' atoms: those of one predicate, `Class` if there is one, whose only
-        constant is a class's name in any letter case. A class may also be a bare predicate."""
-        families: dict[str, dict[str, str]] = {}  # predicate -> label -> atom
-        for atom in kb.atoms:
-            predicate, constants = split_atom(atom)
-            if len(constants) < 2:
-                family = families.setdefault(predicate if constants else "", {})
-                family[constants[0] if constants else predicate] = atom
+    def for_classes(cls, kb: KnowledgeBase, classes: Sequence[str], **options: Any) -> "Reasoner":
+        return cls(kb, class_atoms_in(kb, classes), **options)
 
-        def find(name: str, family: dict[str, str]) -> str | None:
-            alike = [atom for label, atom in family.items() if label.casefold() == name.casefold()]
-            return family.get(name, alike[0] if len(alike) == 1 else None)
-
-        candidates = [families["Class"]] if "Class" in families else families.values()
-        found = [[find(name, family) for name in classes] for family in candidates]
-        complete = [list(filter(None, atoms)) for atoms in found if all(atoms)]
-        if len(complete) > 1:
-            raise InputError("several predicates name every class; call the right one Class")
-        if not complete:
-            name = classes[
-                min(found, key=lambda atoms: atoms.count(None)).index(None) if found else 0
-            ]
-            raise InputError(f'the class {name!r} needs exactly one atom such as Class("{name}")')
-        return cls(kb, complete[0])
+    def replace(self, **changes: Any) -> "Reasoner":
+        """A copy with other constructor arguments."""
+        names = "kb", "class_atoms", "decision", "interface"
+        return Reasoner(**{name: getattr(self, name) for name in names} | changes)
 
     @cached_property
     def class_sensors(self) -> list[int] | None:
@@ -72,48 +101,117 @@ class Reasoner:
     @cached_property
     def best_method(self) -> str:
         """The tightest bound that is affordable."""
-        classes = range(len(self._worlds))
-        costs = (sum(odds.exact_cost for odds in self._rivals(y)) for y in classes)
-        return "exact" if self.linear or all(c <= AFFORDABLE_COST for c in costs) else "lagrangian"
+        if self.linear or (self.interface and self.interface.mask):
+            return "exact"
+        return max(self._bounder.best_method(self._pairs(y)) for y in range(len(self._numbers)))
 
     def scores(self, logits: Tensor) -> Tensor:
-        """[batch, classes]: the log marginal of each class."""
-        z = self.kb.spread(logits)
+        """[batch, classes]: the log probability of each class, or of its most probable world."""
+        return self._scores(self.interface.evidence(self.kb, logits) if self.interface else logits)
+
+    def flagged(self, logits: Tensor) -> Tensor:
+        """Boolean [batch]: the readings' joint probability is under the interface's floor."""
+        return (self.interface or Interface()).flagged(self.kb, logits)
+
+    def linearise(self, logits: Tensor, weights: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Slopes [batch, classes, sensors] and offsets [batch, classes] of the scores at `logits`,
+        with no interface. Both leave out a term that all classes share, and are differentiable in
+        `weights`."""
+        logits, tree = logits.detach(), self.kb.tree
         if self.linear:
-            joint = logits.double() @ self._codes.to(z.device).T + self._priors.to(z.device)
-        else:
-            joint = torch.stack([worlds.log_partition(z) for worlds in self._worlds], 1)
-        return joint - self.kb.tree.log_partition(z)[:, None]
-
-    @torch.no_grad()
-    def linearise(self, logits: Tensor) -> tuple[Tensor, Tensor]:
-        """Slopes [batch, classes, sensors] and offsets [batch, classes] of the scores at `logits`.
-
-        Both leave out a term that all classes share.
-        """
-        if self.linear:
-            slopes, priors = self._codes.to(logits.device), self._priors.to(logits.device)
-            return slopes.expand(len(logits), -1, -1), priors.expand(len(logits), -1)
+            zero = logits.new_zeros(1, logits.shape[1])
+            priors = self._priors if weights is None else self._totals(zero, weights)[0]
+            slopes = self._codes.to(logits.device).expand(len(logits), -1, -1)
+            return slopes, priors.to(logits.device).expand(len(logits), -1)
         z = self.kb.spread(logits)
-        values, gradients = zip(*(worlds.marginals(z) for worlds in self._worlds), strict=True)
-        slopes = torch.stack(gradients, 1)
-        offsets = torch.stack(values, 1) - (slopes * z[:, None]).sum(2)
-        return slopes[:, :, self.kb.columns], offsets
+        found = (tree.infer(z, worlds, weights=weights, hard=self._hard) for worlds in self._worlds)
+        values, slopes = (torch.stack(parts, 1) for parts in zip(*found, strict=True))
+        return slopes[:, :, self.kb.columns], values - (slopes * z[:, None]).sum(2)
 
-    def margins(self, bounds: LogitBounds, y: int, method: str) -> Tensor:
-        """[batch, classes - 1]: lower bounds on score[y] minus each other score."""
+    def margins(self, bounds: LogitBounds, y: int, method: Method, faults: int = 0) -> Tensor:
+        """[batch, classes - 1]: lower bounds on score[y] minus each other score, even if any
+        `faults` sensors give arbitrary logits."""
         size = bounds.magnitude[:, None]
         usable = size <= _MAX_MAGNITUDE
-        if self.linear and method == "exact":
-            others = [j for j in range(len(self._worlds)) if j != y]
-            codes, priors = self._codes.to(size.device), self._priors.to(size.device)
-            margins = bounds.lower(codes[y] - codes[others]) + priors[y] - priors[others]
+        if not self.interface:
+            if faults:
+                raise InputError(
+                    "one unbounded logit can outvote all others, so certifying against faulty "
+                    "sensors needs an Interface; see Classifier.with_interface"
+                )
+            margins = self._margins(bounds, y, method)
         else:
-            lower, upper = (self.kb.spread(end.where(usable, 0)) for end in bounds.box())
-            found = [odds.lower_bound(lower, upper, method) for odds in self._rivals(y)]
-            margins = torch.stack(found, 1)
+            lower, upper = (self.interface.readings(end.where(usable, 0)) for end in bounds.box())
+            bound = self._masked_margins if self.interface.mask else self._faulty_margins
+            size = size.new_tensor(self.interface.limit)
+            margins = bound(lower, upper, y, method, min(faults, len(self.kb.sensors)))
         return (margins - self.kb.rounding(size)).where(usable, torch.nan)
 
-    def _rivals(self, y: int) -> list[Odds]:
-        mine, sensed = self._worlds[y], self.kb.sensed
-        return [Odds(mine, theirs, sensed) for theirs in self._worlds if theirs is not mine]
+    def _totals(self, logits: Tensor, weights: Tensor | None = None) -> Tensor:
+        z, tree = self.kb.spread(logits), self.kb.tree
+        parts = [tree.total(z, worlds, weights=weights, hard=self._hard) for worlds in self._worlds]
+        return torch.stack(parts, 1)
+
+    def _scores(self, evidence: Tensor) -> Tensor:
+        if self.linear:
+            on = evidence.device
+            joint = evidence.double() @ self._codes.to(on).T + self._priors.to(on)
+        else:
+            joint = self._totals(evidence)
+        if self.partitions and not self._hard:
+            return joint - joint.logsumexp(1, keepdim=True)
+        return joint - self.kb.tree.total(self.kb.spread(evidence))[:, None]
+
+    def _others(self, y: int) -> list[int]:
+        return [j for j in range(len(self._numbers)) if j != y]
+
+    def _pairs(self, y: int) -> list[Pair]:
+        return [((self._numbers[y], True), (self._numbers[j], True)) for j in self._others(y)]
+
+    def _margins(self, bounds: LogitBounds, y: int, method: Method) -> Tensor:
+        on, others = bounds.magnitude.device, self._others(y)
+        if self.linear:  # both methods are exact on a box, but only "exact" sees past the box
+            codes, priors = self._codes.to(on), self._priors.to(on)
+            bounds = bounds if method.name == "exact" else Box(*bounds.box())
+            return bounds.lower(codes[y] - codes[others]) + priors[y] - priors[others]
+        usable = bounds.magnitude[:, None] <= _MAX_MAGNITUDE
+        lower, upper = (self.kb.spread(end.where(usable, 0)) for end in bounds.box())
+        return self._bounder.lower_bounds(self._pairs(y), lower, upper, method)
+
+    def _faulty_margins(
+        self, lower: Tensor, upper: Tensor, y: int, method: Method, faults: int
+    ) -> Tensor:
+        assert self.interface is not None
+        limit, sensors = self.interface.limit, lower.shape[1]
+        if self.linear:  # for each rival, the faults fall where they add most to its gain
+            slopes = (self._codes[y] - self._codes[self._others(y)]).to(lower.device)
+            room = torch.where(slopes > 0, lower[:, None] + limit, limit - upper[:, None])
+            loss = (room * slopes.abs()).topk(faults).values.sum(2)
+            return self._margins(Box(lower, upper), y, method) - loss
+        if math.comb(sensors, faults) > MAX_FAULT_SETS:
+            raise InputError(f"there are over {MAX_FAULT_SETS} sets of {faults} faulty sensors")
+        least = lower.new_tensor(torch.inf)
+        for faulty in itertools.combinations(range(sensors), faults):
+            low, high = lower.clone(), upper.clone()
+            low[:, list(faulty)], high[:, list(faulty)] = -limit, limit
+            least = least.minimum(self._margins(Box(low, high), y, method))
+        return least
+
+    @cached_property
+    def _outcomes(self) -> tuple[Tensor, Tensor]:
+        """The sign of each joint reading, once for each way to mask it, and the scores then."""
+        assert self.interface is not None
+        sensors = len(self.kb.sensors)
+        signs = (torch.arange(2**sensors)[:, None] >> torch.arange(sensors)) % 2 * 2.0 - 1
+        evidence, rows = self.interface.outcomes(self.kb, signs.double() * self.interface.limit)
+        return signs[rows].double(), self._scores(evidence)
+
+    def _masked_margins(
+        self, lower: Tensor, upper: Tensor, y: int, method: Method, faults: int
+    ) -> Tensor:
+        """Exact: the worst among the joint readings that the box and the faults can reach."""
+        signs, scores = (part.to(lower.device) for part in self._outcomes)
+        margins = scores[:, y, None] - scores[:, self._others(y)]
+        certain, inverse = (lower + upper).sign().unique(dim=0, return_inverse=True)
+        reached = (row.abs().sum() - signs @ row <= 2 * faults for row in certain)
+        return torch.stack([margins[rows].amin(0) for rows in reached])[inverse]

@@ -1,5 +1,6 @@
 """Ground formulas, and their truth in worlds that are only partly known."""
 
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -12,7 +13,7 @@ Truth = NDArray[np.int8]
 
 @dataclass(frozen=True)
 class Formula:
-    """A connective ("not", "and", "or", "iff", "one") over formulas and atom numbers."""
+    """A connective ("not", "and", "or", "iff") over formulas and atom numbers."""
 
     connective: str
     operands: tuple["Formula | int", ...]
@@ -22,31 +23,71 @@ class Formula:
         parts = ({part} if isinstance(part, int) else part.atoms for part in self.operands)
         return frozenset().union(*parts)
 
-    def truth(self, worlds: Truth, columns: dict[int, int]) -> Truth:
-        """Kleene's three-valued truth in each row. Atoms without a column are unknown."""
-        values = np.zeros((len(self.operands), len(worlds)), np.int8)
-        for value, part in zip(values, self.operands, strict=True):
-            if isinstance(part, Formula):
-                value[:] = part.truth(worlds, columns)
-            elif part in columns:
-                value[:] = worlds[:, columns[part]]
-        match self.connective:
-            case "not":
-                return -values[0]
-            case "and":
-                return values.min(0)
-            case "or":
-                return values.max(0)
-            case "iff":
-                return values[0] * values[1]
-        count, unsettled = (values == TRUE).sum(0), (values == UNKNOWN).any(0)
-        exactly_one = np.select([count > 1, unsettled, count == 1], [FALSE, UNKNOWN, TRUE], FALSE)
-        return exactly_one.astype(np.int8)
+    def truth(self, of_atom: Callable[[int], Truth]) -> Truth:
+        """Kleene's three-valued truth in each world."""
+        values = (of_atom(p) if isinstance(p, int) else p.truth(of_atom) for p in self.operands)
+        result = next(values)
+        for value in values:
+            result = _JOIN[self.connective](result, value)
+        return -result if self.connective == "not" else result
+
+
+_JOIN: dict[str, np.ufunc] = {"and": np.minimum, "or": np.maximum, "iff": np.multiply}
+Ground = Formula | int | bool  # a bool where the evidence settles it
+
+
+def negated(part: Ground) -> Ground:
+    return not part if isinstance(part, bool) else Formula("not", (part,))
+
+
+def joined(connective: str, parts: Iterable[Ground]) -> Ground:
+    """The "and" or the "or" of the parts, without those that are settled."""
+    decisive, kept = connective == "or", []
+    for part in parts:
+        if part is decisive:
+            return decisive
+        if not isinstance(part, bool):
+            kept.append(part)
+    return Formula(connective, tuple(kept)) if len(kept) > 1 else kept[0] if kept else not decisive
+
+
+def equivalent(one: Ground, other: Ground) -> Ground:
+    for settled, rest in (one, other), (other, one):
+        if isinstance(settled, bool):
+            return rest if settled else negated(rest)
+    return Formula("iff", (one, other))
 
 
 @dataclass(frozen=True)
 class Rule:
-    """A world's score gains `weight` where the whole formula holds. A hard rule has no weight."""
+    """`weight` is the number of the soft formula that this grounds, and None for a hard one."""
 
     formula: Formula
-    weight: float | None
+    weight: int | None
+
+
+@dataclass(frozen=True)
+class Variable:
+    """At most one of `atoms` is true, and exactly one unless `optional`.
+
+    A plain atom is an optional variable of its own.
+    """
+
+    name: str
+    atoms: tuple[int, ...]
+    optional: bool
+
+    def __len__(self) -> int:
+        """Its states: the atoms in order, then none of them."""
+        return len(self.atoms) + self.optional
+
+
+@dataclass(frozen=True)
+class Program:
+    """Every atom is either `known` from the evidence, or in one variable. Rules hold no known one."""
+
+    atoms: list[str]
+    known: dict[int, bool]
+    variables: list[Variable]
+    rules: list[Rule]
+    weights: list[float]

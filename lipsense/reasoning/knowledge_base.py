@@ -2,84 +2,189 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from lipsense.errors import InputError
 from lipsense.files import read_text
-from lipsense.reasoning import parser
+from lipsense.reasoning.bounding import Bounder, Pair
 from lipsense.reasoning.compiler import compile_tree
-from lipsense.reasoning.odds import Odds, check_method
+from lipsense.reasoning.export import markov_network
+from lipsense.reasoning.grounding import ground
+from lipsense.reasoning.odds import Method
+from lipsense.reasoning.syntax import Source, atom_name, split_atom
 
 MAX_LOGIT = 1e9  # a larger one would round the other logits of its world away
+Names = Sequence[str]
+
+
+class Bounds(tuple[Tensor, Tensor]):
+    """The pair (low, high). `method` says what gave it."""
+
+    method: str
+
+
+def _listed(names: Names) -> list[str]:
+    return [names] if isinstance(names, str) else list(names)
 
 
 class KnowledgeBase:
     """P(world) is proportional to exp(weights of its true formulas + logits of its true sensors).
 
-    `atoms` names the ground atoms in column order, and `sensors` those that take a logit.
-    Results are float64 whatever the input's dtype.
+    `atoms` names the ground atoms in column order, and `sensors` those that take a logit. `weights`
+    has one entry for each soft formula of the file. Results are float64 whatever the input's dtype.
     """
 
-    def __init__(self, text: str, sensors: Sequence[str] | None, source: str) -> None:
-        program = parser.parse(text, source)
-        self.text, self.atoms, self._numbers = text, list(program.atoms), program.atoms
-        self.columns = [self.index(name) for name in (self.atoms if sensors is None else sensors)]
+    def __init__(
+        self, rules: Source, sensors: Names | None, evidence: Source, closed_world: Names
+    ) -> None:
+        self._rules, self._evidence, self.closed_world = rules, evidence, _listed(closed_world)
+        self.program = program = ground(rules, evidence, self.closed_world)
+        self.text, self.evidence, self.atoms = rules.text, evidence.text, program.atoms
+        self._numbers = {name: number for number, name in enumerate(self.atoms)}
+        self.columns = [self.index(a) for a in _listed(self.atoms if sensors is None else sensors)]
         self.sensors = [self.atoms[column] for column in self.columns]
         if len(set(self.columns)) < len(self.columns):
-            raise InputError("a sensor is listed twice; add up its logits instead")
-        self.sensed = torch.zeros(len(self.atoms), dtype=torch.bool, device="cpu")
-        self.sensed[self.columns] = True
-        self.tree = compile_tree(len(self.atoms), program.rules, source)
-        self._weight = sum(abs(rule.weight or 0) for rule in program.rules)
-        self._depth = len(self.atoms) + len(program.rules) + self.tree.rows
+            raise InputError("a sensor is named twice; add the two logits instead")
+        self.tree = compile_tree(program, rules.name)
+        self._bounder = Bounder(self.tree, self.columns)
+        self._depth = len(self.atoms) + len(program.weights) + self.tree.rows
 
     @classmethod
     def parse(
-        cls, text: str, sensors: Sequence[str] | None = None, *, source: str = "rules"
+        cls,
+        text: str,
+        sensors: Names | None = None,
+        *,
+        evidence: str = "",
+        closed_world: Names = (),
+        source: str = "rules",
     ) -> "KnowledgeBase":
-        """Read Alchemy syntax. `sensors` orders the logits, and defaults to every atom."""
-        return cls(text, sensors, source)
+        """Read Alchemy syntax. `sensors` orders the logits, and defaults to every atom.
+
+        `evidence` is the text of a .db file. An atom that it omits is unknown, or false if its
+        predicate is in `closed_world`.
+        """
+        facts = Source.parse(evidence, "evidence", "evidence")
+        return cls(Source.parse(text, source, "rules"), sensors, facts, closed_world)
 
     @classmethod
-    def read(cls, path: str | Path, sensors: Sequence[str] | None = None) -> "KnowledgeBase":
-        """`parse` a UTF-8 file."""
-        return cls(read_text(path), sensors, str(path))
+    def read(
+        cls,
+        path: str | Path,
+        sensors: Names | None = None,
+        *,
+        evidence: str | Path | None = None,
+        closed_world: Names = (),
+    ) -> "KnowledgeBase":
+        """`parse` UTF-8 files."""
+        rules = Source.parse(read_text(path), str(path), "rules")
+        facts = Source.parse(read_text(evidence) if evidence else "", str(evidence), "evidence")
+        return cls(rules, sensors, facts, closed_world)
+
+    @property
+    def weights(self) -> Tensor:
+        return torch.tensor(self.program.weights, dtype=torch.float64, device="cpu")
+
+    @property
+    def cost(self) -> int:
+        """The table rows that inference visits for one sample."""
+        return self.tree.rows
+
+    def with_weights(self, weights: Tensor) -> "KnowledgeBase":
+        """The same rules with other weights, which its `text` shows."""
+        text = self._rules.with_weights(self._checked_weights(weights).tolist())
+        rules = Source.parse(text, self._rules.name, "rules")
+        return KnowledgeBase(rules, self.sensors, self._evidence, self.closed_world)
 
     def index(self, atom: str) -> int:
         """The column of an atom, however its name is spaced or quoted."""
-        name = parser.atom_name(*parser.split_atom(atom))
+        name = atom if atom in self._numbers else atom_name(*split_atom(atom))
         if name not in self._numbers:
             raise InputError(f"the rules have no atom {atom}")
         return self._numbers[name]
 
-    def marginals(self, logits: Tensor) -> Tensor:
-        """P(atom is true), from [batch, sensors] to [batch, atoms]. Differentiable."""
-        return self.tree.marginals(self._checked(logits))[1]
+    def marginals(self, logits: Tensor | None = None, *, weights: Tensor | None = None) -> Tensor:
+        """P(atom is true), from [batch, sensors] to [batch, atoms].
+
+        It is differentiable in the logits, and in `weights` that stand in for the file's.
+        """
+        weights = None if weights is None else self._checked_weights(weights)
+        return self.tree.infer(self._checked(logits), weights=weights)[1]
+
+    def most_probable(self, logits: Tensor | None = None) -> Tensor:
+        """Boolean [batch, atoms]: the world with the highest score."""
+        return self.tree.infer(self._checked(logits).detach(), hard=True)[1].bool()
+
+    def log_likelihood(
+        self, observed: Tensor, logits: Tensor | None = None, *, weights: Tensor | None = None
+    ) -> Tensor:
+        """[batch]: log P(observed), for [batch, atoms] of 1, 0 and NaN for unknown."""
+        allowed = self.tree.agreeing(self._checked_world(observed, partial=True))
+        z = self._checked(logits)
+        if len(z) not in (1, len(allowed)):
+            raise InputError(f"there are {len(allowed)} observations and {len(z)} rows of logits")
+        weights = None if weights is None else self._checked_weights(weights)
+        return self.tree.total(z, allowed, weights=weights) - self.tree.total(z, weights=weights)
 
     @torch.no_grad()
-    def bounds(self, lower: Tensor, upper: Tensor, method: str = "exact") -> tuple[Tensor, Tensor]:
+    def bounds(
+        self,
+        lower: Tensor,
+        upper: Tensor,
+        method: str | None = None,
+        *,
+        branches: int = 0,
+        atoms: Names | None = None,
+    ) -> Bounds:
         """The range of each marginal over lower <= logits <= upper, as two [batch, atoms].
 
-        "exact" visits corners of the box. "lagrangian" is looser, at a polynomial cost.
+        "exact" visits corners of the box. "lagrangian" is looser, at a polynomial cost, and nears
+        the exact bounds as `branches` grows. The default is the tightest that is affordable.
         """
-        check_method(method)
-        lower, upper = self._checked(lower), self._checked(upper)
-        if lower.shape != upper.shape or bool((lower > upper).any()):
-            raise InputError("bounds need two tensors of one shape, with lower <= upper")
-        slack = self.rounding(torch.maximum(lower.abs(), upper.abs()).amax(1))
-        low, high = torch.empty_like(lower), torch.empty_like(lower)
-        for atom, settled in enumerate(self.tree.settled.tolist()):
-            if settled:
-                low[:, atom] = high[:, atom] = float(settled > 0)
-                continue
-            true, false = self.tree.given(atom, True), self.tree.given(atom, False)
-            least = Odds(true, false, self.sensed).lower_bound(lower, upper, method)
-            most = -Odds(false, true, self.sensed).lower_bound(lower, upper, method)
-            low[:, atom], high[:, atom] = (least - slack).sigmoid(), (most + slack).sigmoid()
-        spare = self._depth * 2.0**-52  # `marginals` sums probabilities, which rounds too
-        return low * (1 - spare), (high * (1 + spare)).clamp_max(1)
+        lower, upper, slack = self._checked_box(lower, upper)
+        asked = np.array([self.index(a) for a in _listed(self.atoms if atoms is None else atoms)], int)
+        settled = self.tree.settled()[asked]
+        pairs: list[Pair] = [
+            ((atom, value), (atom, not value))
+            for atom in asked[settled == 0].tolist()
+            for value in (True, False)
+        ]
+        chosen = Method(self._bounder.best_method(pairs) if method is None else method, branches)
+        odds = self._bounder.lower_bounds(pairs, lower, upper, chosen) - slack[:, None]
+        low = torch.from_numpy(settled > 0).to(lower).repeat(len(lower), 1)
+        high, spare = low.clone(), self._depth * 2.0**-50  # summing probabilities rounds too
+        low[:, settled == 0], high[:, settled == 0] = odds[:, ::2].sigmoid(), (-odds[:, 1::2]).sigmoid()
+        high[:, settled == 0] += 1e-300
+        result = Bounds((low * (1 - spare), (high * (1 + spare)).clamp_max(1)))
+        result.method = str(chosen)
+        return result
+
+    @torch.no_grad()
+    def world_margin(self, world: Tensor, lower: Tensor, upper: Tensor) -> Tensor:
+        """[batch]: the least, over the box, of `world`'s score minus the best other world's.
+
+        Where it is positive, `world` is the most probable one throughout the box. It is exact: the
+        corner that lowers `world`'s true atoms and raises its false ones is worst for every rival.
+        """
+        lower, upper, slack = self._checked_box(lower, upper)
+        world = self._checked_world(world, partial=False).bool().to(lower.device)
+        if len(world) != len(lower):
+            raise InputError(f"there are {len(world)} worlds and {len(lower)} boxes")
+        corner = lower.where(world, upper)
+        top, best = self.tree.infer(corner, hard=True)
+        behind = self.tree.total(corner, self.tree.agreeing(world), hard=True) - top
+        lead = self.tree.lead(corner).clamp_max(1e300)  # the rules may allow just one world
+        return lead.where((best == world).all(1), behind) - slack
+
+    def to_pgmpy(self, logits: Tensor | None = None) -> Any:
+        """A `DiscreteMarkovNetwork` over the open variables, for one sample's logits."""
+        if len(z := self._checked(logits)) != 1:
+            raise InputError(f"a pgmpy network holds one sample, not {len(z)}")
+        return markov_network(self.program, z[0].tolist())
 
     def spread(self, logits: Tensor) -> Tensor:
         """Float64 [batch, atoms], with zeros for the atoms that have no sensor."""
@@ -88,15 +193,36 @@ class KnowledgeBase:
         return z
 
     def rounding(self, magnitude: Tensor) -> Tensor:
-        """Covers the float64 error of a log odds and of its bound, for logits up to `magnitude`."""
-        size = magnitude * len(self.sensors) + self._weight + len(self.atoms)
-        return size * ((self._depth + 16) * 2.0**-48)
+        """Covers the float64 error of the model's own log odds, for logits up to `magnitude`."""
+        return (magnitude * len(self.sensors) + self.tree.span) * ((self._depth + 16) * 2.0**-49)
 
-    def _checked(self, logits: Tensor) -> Tensor:
-        if not isinstance(logits, Tensor):
+    def _checked(self, logits: Tensor | None) -> Tensor:
+        if logits is None:
+            logits = torch.zeros(1, len(self.sensors))
+        elif not isinstance(logits, Tensor):
             logits = torch.as_tensor(logits, dtype=torch.float64)
         if logits.ndim != 2 or logits.shape[1] != len(self.sensors):
             raise InputError(f"expected [batch, {len(self.sensors)}], got {list(logits.shape)}")
         if not bool((logits.double().abs() <= MAX_LOGIT).all()):
             raise InputError(f"a logit is NaN, infinite or past ±{MAX_LOGIT:g}")
         return self.spread(logits)
+
+    def _checked_box(self, lower: Tensor, upper: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        lower, upper = self._checked(lower), self._checked(upper)
+        if lower.shape != upper.shape or bool((lower > upper).any()):
+            raise InputError("bounds need two tensors of one shape, with lower <= upper")
+        return lower, upper, self.rounding(torch.maximum(-lower, upper).amax(1))
+
+    def _checked_world(self, world: Tensor, partial: bool) -> Tensor:
+        world = torch.as_tensor(world).double()
+        valid = (world == 0) | (world == 1) | (world.isnan() & partial)
+        if world.ndim != 2 or world.shape[1] != len(self.atoms) or not bool(valid.all()):
+            values = "1, 0 and NaN" if partial else "1 and 0"
+            raise InputError(f"expected [batch, {len(self.atoms)}] of {values}, one for each atom")
+        return world
+
+    def _checked_weights(self, weights: Tensor) -> Tensor:
+        weights = torch.as_tensor(weights, dtype=torch.float64)
+        if weights.shape != (len(self.program.weights),) or not bool(weights.isfinite().all()):
+            raise InputError(f"expected {len(self.program.weights)} finite weights")
+        return weights

@@ -1,99 +1,80 @@
 """Lower bounds on the log odds F_A(z) - F_B(z) of two sets of worlds, over a box of logits.
 
-F is a log partition function. Bounds on marginals and on class margins both reduce to this.
+F is a log partition function or, if `hard`, the best score. Bounds on marginals and on class
+margins both reduce to this.
 """
 
 from dataclasses import dataclass
 from functools import cached_property
 
-import torch
-from torch import Tensor
+import numpy as np
 
 from lipsense.errors import InputError
-from lipsense.reasoning.tree import CHUNK_CELLS, JunctionTree
+from lipsense.reasoning import odds_kernels
+from lipsense.reasoning.circuit import Array, Circuit, over_samples, settled
 
 METHODS = ("exact", "lagrangian")
-MAX_EXACT_COST = 1 << 28  # table rows visited for one sample and one pair of sets
-LAGRANGIAN_STEPS = 50
+MAX_BRANCHES = 1 << 15
 
 
-def check_method(method: str) -> None:
-    if method not in METHODS:
-        raise InputError(f"the bound's method must be 'exact' or 'lagrangian', got {method!r}")
+@dataclass(frozen=True)
+class Method:
+    """`branches` lets a Lagrangian bound split on that many sensors' ends."""
+
+    name: str
+    branches: int = 0
+
+    def __post_init__(self) -> None:
+        if self.name not in METHODS:
+            raise InputError(f"the bound's method must be 'exact' or 'lagrangian': {self.name!r}")
+        if self.branches not in range(MAX_BRANCHES + 1):
+            raise InputError(f"branches must be from 0 to {MAX_BRANCHES}, got {self.branches}")
+
+    def __str__(self) -> str:
+        branched = self.branches and self.name != "exact"
+        return f"{self.name}, {self.branches} branches" if branched else self.name
 
 
 @dataclass(frozen=True)
 class Odds:
-    """Worlds A against worlds B. Only the atoms in `sensed`, a Boolean mask, carry logits."""
+    """`a`, `b` and `sensed` are Boolean over the inputs. `span` is at least the rules' score."""
 
-    a: JunctionTree
-    b: JunctionTree
-    sensed: Tensor
+    circuit: Circuit
+    owner: Array
+    span: float
+    hard: bool
+    a: Array
+    b: Array
+    sensed: Array
 
     @cached_property
-    def _direction(self) -> Tensor:
+    def _direction(self) -> Array:
         """The sign of dF_A/dz - dF_B/dz wherever the hard rules alone decide it."""
-        return torch.where(self.a.settled != 0, self.a.settled, -self.b.settled)
+        ours, theirs = (settled(self.circuit, self.owner, worlds) for worlds in (self.a, self.b))
+        return np.where(ours != 0, ours, -theirs)
 
     @cached_property
-    def _free(self) -> Tensor:
-        return ((self._direction == 0) & self.sensed).nonzero()[:, 0]
+    def _free(self) -> Array:
+        return np.flatnonzero((self._direction == 0) & self.sensed)
 
     @property
     def exact_cost(self) -> int:
-        return 2 ** len(self._free) * (self.a.rows + self.b.rows)
+        return 2 ** (len(self._free) + 1) * len(self.circuit.score)
 
-    def lower_bound(self, lower: Tensor, upper: Tensor, method: str) -> Tensor:
-        """[batch], from a float64 box [batch, atoms]."""
-        direction = self._direction.to(lower.device)
-        lower, upper = upper.where(direction < 0, lower), lower.where(direction > 0, upper)
-        return (self._exact if method == "exact" else self._lagrangian)(lower, upper)
-
-    def _exact(self, lower: Tensor, upper: Tensor) -> Tensor:
-        """The odds are monotone in each logit, so their least value is at a corner."""
-        if self.exact_cost > MAX_EXACT_COST:
-            raise InputError(
-                f"exact bounds would visit 2^{len(self._free)} corners a sample, "
-                "which is past the limit; use the method 'lagrangian'"
-            )
-        best = lower.new_full(lower.shape[:1], torch.inf)
-        corners, step = 2 ** len(self._free), max(1, CHUNK_CELLS // max(1, lower.numel()))
-        for start in range(0, corners, step):
-            numbers = torch.arange(start, min(start + step, corners))
-            high = torch.zeros(len(numbers), 1, lower.shape[1], dtype=torch.bool)
-            high[:, 0, self._free] = (numbers[:, None] >> torch.arange(len(self._free))) % 2 == 1
-            z = upper.where(high.to(lower.device), lower).flatten(0, 1)
-            odds = self.a.log_partition(z) - self.b.log_partition(z)
-            best = best.minimum(odds.view(len(numbers), len(lower)).amin(0))
-        return best
-
-    def _lagrangian(self, lower: Tensor, upper: Tensor) -> Tensor:
-        """min (F_A - m.z) - max (F_B - m.z), with one multiplier m = grad F_A(t) for both terms.
-
-        The tangent plane at t gives the minimum of the convex first term. Moving the maximum
-        inside the sum over worlds bounds the second by F_B(upper - m * width) - m.lower. Every t
-        gives a sound bound, and the best satisfies t = lower + width * grad F_B(upper - m * width).
-        """
-        width = upper - lower
-
-        def attempt(t: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
-            value, multiplier = self.a.marginals(t)
-            rival, pull = self.b.marginals(upper[rows] - multiplier * width[rows])
-            bound = value + (multiplier * (lower[rows] - t)).sum(1) - rival
-            return bound, lower[rows] + pull * width[rows]
-
-        rows = torch.arange(len(lower), device=lower.device)
-        t, rate = lower + width / 2, lower.new_ones(len(lower), 1)
-        best, target = attempt(t, rows)
-        for _ in range(LAGRANGIAN_STEPS):
-            step = rate[rows] * (target[rows] - t[rows])
-            moving = step.abs().amax(1) > 1e-5
-            rows, trial = rows[moving], (t[rows] + step)[moving]
-            if not len(rows):
-                break
-            bound, pulled = attempt(trial, rows)
-            better = bound > best[rows]
-            won = rows[better]
-            best[won], t[won], target[won] = bound[better], trial[better], pulled[better]
-            rate[rows[~better]] /= 2
-        return best
+    def lower_bound(self, lower: Array, upper: Array, method: Method) -> Array:
+        """[batch], from a box [batch, inputs], less an allowance for this call's rounding."""
+        rows, free, out = len(self.circuit.score), self._free, np.empty(len(lower))
+        size = np.maximum(-lower, upper).sum(1) + self.span
+        slack = size * ((rows + len(self.owner) + 16) * 2.0**-50)
+        widths = (upper - lower) * (self._direction == 0)
+        box = np.where(self._direction < 0, upper, lower), upper
+        ends = [np.ascontiguousarray(end) for end in box]
+        fixed = self.circuit, self.hard, *np.where([self.a, self.b], 0, -np.inf), free
+        if method.name == "exact" or not len(free):
+            over_samples(odds_kernels.corners, self.exact_cost, fixed, *ends, out)
+        else:
+            branches = min(method.branches, 2 ** len(free) - 1)
+            work = 40 * rows * (1 + 2 * branches)
+            over_samples(odds_kernels.lagrangian, work, (*fixed, branches), *ends, out)
+            slack *= 1 + widths.sum(1)  # the tangent's slope is rounded too
+        return out - slack - widths[:, ~self.sensed].sum(1)  # no input moves the odds faster than 1

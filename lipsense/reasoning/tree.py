@@ -1,128 +1,127 @@
 """Batched, differentiable, log-space inference on a junction tree."""
 
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import dataclass
+from typing import Any
 
+import numpy as np
 import torch
+from scipy import sparse
 from torch import Tensor
 
-# Stands for log 0. Unlike -inf it survives subtraction and differentiation.
-IMPOSSIBLE = -1e200
-CHUNK_CELLS = 1 << 22
-
-
-@dataclass(frozen=True)
-class Link:
-    """Rows of a table and of its parent agree on their shared atoms where their keys are equal."""
-
-    parent: int
-    keys: Tensor
-    parent_keys: Tensor
-    count: int
+from lipsense.reasoning import circuit
+from lipsense.reasoning.circuit import Array, Circuit, over_samples
 
 
 @dataclass(frozen=True)
 class Table:
-    """The allowed assignments to one bag. Each atom is owned by the topmost bag that has it."""
+    """The allowed joint states of one bag. Its message to its parent has one node for each state
+    of the variables that they share."""
 
-    atoms: Tensor  # [owned]
-    bits: Tensor  # [rows, owned], 0 or 1
-    score: Tensor  # [rows]
-    link: Link | None
+    slots: range  # those nodes' positions among the circuit's values
+    keys: Array  # [rows], ascending: each row's slot
+    terms: Array  # [rows, columns]: a state of each variable summed out here, and children's slots
+    counts: sparse.csr_array  # [rows, soft formulas]: true groundings
 
 
-def _log_sums(values: Tensor, keys: Tensor, count: int) -> Tensor:
-    """logsumexp over the rows of [rows, batch] that share a key."""
-    top = values.new_full((count, values.shape[1]), IMPOSSIBLE)
-    top = top.scatter_reduce(0, keys[:, None].expand_as(values), values.detach(), "amax")
-    total = torch.zeros_like(top).index_add(0, keys, (values - top[keys]).exp())
-    return top + total.clamp_min(1e-300).log()
+def as_array(tensor: Tensor) -> Array:
+    return tensor.detach().cpu().double().contiguous().numpy()
+
+
+class _Inference(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, tree: "JunctionTree", z: Tensor, weights: Tensor | None, hard: bool, columns: int
+    ) -> tuple[Tensor, Tensor]:
+        ctx.tree, ctx.circuit, ctx.hard = tree, tree.circuit, hard
+        if weights is not None:
+            ctx.circuit = tree.circuit._replace(score=tree.counts @ as_array(weights))
+        ctx.save_for_backward(z, weights)
+        out = np.empty(len(z)), np.empty((len(z), columns))
+        over_samples(circuit.forward, tree.rows, (ctx.circuit, hard), as_array(z), *out)
+        return torch.from_numpy(out[0]).to(z.device), torch.from_numpy(out[1]).to(z.device)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, *pulls: Tensor) -> tuple[Tensor | None, ...]:
+        (z, weights), tree = ctx.saved_tensors, ctx.tree
+        arrays = *map(as_array, (z, *pulls)), np.empty(z.shape)
+        by_row = sum(over_samples(circuit.backward, tree.rows, (ctx.circuit, ctx.hard), *arrays))
+        if weights is not None:
+            weights = torch.from_numpy(tree.counts.T @ by_row).to(weights)
+        return None, torch.from_numpy(arrays[-1]).to(z), weights, None, None
 
 
 class JunctionTree:
-    """Worlds s with score(s) = rules(s) + s . z. Logits z are float64 [batch, atoms]."""
+    """Worlds s with score(s) = rules(s) + s . z, for float64 logits z [batch, atoms].
 
-    def __init__(self, tables: list[Table], atoms: int) -> None:
-        self.tables, self.atoms = tables, atoms
-        self.rows = sum(len(table.score) for table in tables)
+    The inputs are the atoms, then further states. Those of one variable share an `owner`. A
+    Boolean array over them, `allowed`, picks a set of worlds.
+    """
 
-    def given(self, atom: int, value: bool) -> "JunctionTree":
-        """The worlds in which `atom` has `value`."""
-        index, column = self._homes[atom]
-        table = self.tables[index]
-        kept, link = table.bits[:, column] == value, table.link
-        tables = [
-            replace(t, link=replace(t.link, parent_keys=t.link.parent_keys[kept]))
-            if t.link and t.link.parent == index
-            else t
-            for t in self.tables
-        ]
-        link = replace(link, keys=link.keys[kept]) if link else None
-        tables[index] = Table(table.atoms, table.bits[kept], table.score[kept], link)
-        return JunctionTree(tables, self.atoms)
+    def __init__(self, tables: list[Table], owner: Array, atoms: int, weights: list[float]) -> None:
+        self.tables, self.owner, self.atoms = tables, owner, atoms
+        self.counts = sparse.vstack([table.counts for table in tables], format="csr")
+        keys = np.concatenate([table.keys for table in tables])
+        first = keys.searchsorted(np.arange(len(owner), tables[-1].slots.stop + 1))
+        terms = [table.terms for table in tables]
+        self.circuit = Circuit.of(first, terms, self.counts @ np.array(weights, float))
+        self.rows, self.everything = len(keys), np.ones(len(owner), bool)
+        sizes = np.abs(np.array(weights, float))
+        # At least any partial sum of one world's weights, and the log of the number of worlds.
+        self.span = sum((t.counts @ sizes).max(initial=0) for t in tables) + len(owner)
 
-    def log_partition(self, z: Tensor) -> Tensor:
-        """[batch]: the log of the summed exp(score)."""
-        return torch.cat([self._collect(part)[0][0].logsumexp(0) for part in self._chunks(z)])
+    def given(self, atom: int, value: bool) -> Array:
+        return given(self.owner, atom, value)
 
-    def marginals(self, z: Tensor) -> tuple[Tensor, Tensor]:
-        """The log partition, and its gradient: [batch, atoms] probabilities of being true."""
-        totals, parts = [], []
-        for part in self._chunks(z):
-            total, beliefs = self._beliefs(part)
-            pairs = zip(self.tables, beliefs, strict=True)
-            parts.append(torch.cat([table.bits.to(z.device).T @ b.exp() for table, b in pairs]))
-            totals.append(total)
-        return torch.cat(totals), torch.cat(parts, 1)[self._order.to(z.device)].T.clamp(0, 1)
+    def possible(self, allowed: Array | None = None) -> Array:
+        """The inputs that some allowed world uses."""
+        chosen = self.everything if allowed is None else allowed
+        return circuit.used_by_worlds(self.circuit, chosen)[0]
 
-    @cached_property
-    def satisfiable(self) -> bool:
-        return bool(self.log_partition(self._zero) > IMPOSSIBLE / 2)
+    def settled(self, allowed: Array | None = None) -> Array:
+        """[atoms]: 1 where an atom is true in every allowed world, -1 where in none, else 0."""
+        chosen = self.everything if allowed is None else allowed
+        return circuit.settled(self.circuit, self.owner, chosen)[: self.atoms]
 
-    @cached_property
-    def settled(self) -> Tensor:
-        """[atoms]: 1 where an atom is true in every world, -1 where in none, else 0."""
-        parts = []
-        for table, belief in zip(self.tables, self._beliefs(self._zero)[1], strict=True):
-            bits = table.bits[belief[:, 0] > IMPOSSIBLE / 2].bool()
-            parts.append(bits.all(0).long() - (~bits).all(0).long())
-        return torch.cat(parts)[self._order]
+    def agreeing(self, observed: Tensor) -> Array:
+        """[batch, inputs]: the worlds that agree with [batch, atoms] of 1, 0 and NaN for unknown."""
+        seen = self._padded(as_array(observed), np.nan)
+        true = np.zeros((len(seen), self.owner.max() + 1), int)
+        samples, atoms = (seen == 1).nonzero()
+        np.add.at(true, (samples, self.owner[atoms]), 1)
+        return (true[:, self.owner] == (seen == 1)) & (seen != 0)
 
-    @cached_property
-    def _homes(self) -> dict[int, tuple[int, int]]:
-        return {
-            atom: (index, column)
-            for index, table in enumerate(self.tables)
-            for column, atom in enumerate(table.atoms.tolist())
-        }
+    def infer(
+        self,
+        z: Tensor,
+        allowed: Array | None = None,
+        *,
+        weights: Tensor | None = None,
+        hard: bool = False,
+        marginals: bool = True,
+    ) -> tuple[Tensor, Tensor]:
+        """The log of the summed exp(score), and its gradient, the marginals. If `hard`, the best
+        score and the best world."""
+        z = torch.nn.functional.pad(z, (0, len(self.owner) - self.atoms))
+        if allowed is not None:
+            z = z.where(torch.from_numpy(allowed).to(z.device), -torch.inf)
+        return _Inference.apply(self, z, weights, hard, self.atoms * marginals)
 
-    @cached_property
-    def _order(self) -> Tensor:
-        return torch.cat([table.atoms for table in self.tables]).argsort()
+    def total(self, z: Tensor, allowed: Array | None = None, **options: Any) -> Tensor:
+        return self.infer(z, allowed, marginals=False, **options)[0]
 
-    @property
-    def _zero(self) -> Tensor:
-        return self.tables[0].score.new_zeros(1, self.atoms)
+    def lead(self, z: Tensor) -> Tensor:
+        """[batch]: the best world's score minus the second best's."""
+        out = np.empty(len(z))
+        over_samples(circuit.leads, self.rows, (self.circuit,), self._padded(as_array(z), 0), out)
+        return torch.from_numpy(out).to(z.device)
 
-    def _chunks(self, z: Tensor) -> tuple[Tensor, ...]:
-        return z.split(max(1, CHUNK_CELLS // max(1, self.rows)))
+    def _padded(self, by_atom: Array, filler: float) -> Array:
+        return np.pad(by_atom, ((0, 0), (0, len(self.owner) - self.atoms)), constant_values=filler)
 
-    def _collect(self, z: Tensor) -> tuple[list[Tensor], dict[int, Tensor]]:
-        """Each table's scores with its subtree summed out, and the messages that it sent up."""
-        on = z.device
-        scores = [t.score.to(on)[:, None] + t.bits.to(on) @ z.T[t.atoms] for t in self.tables]
-        messages = {}
-        for index in reversed(range(len(scores))):
-            if link := self.tables[index].link:
-                messages[index] = _log_sums(scores[index], link.keys.to(on), link.count)
-                scores[link.parent] = scores[link.parent] + messages[index][link.parent_keys]
-        return scores, messages
 
-    def _beliefs(self, z: Tensor) -> tuple[Tensor, list[Tensor]]:
-        scores, messages = self._collect(z)
-        beliefs = [scores[0].log_softmax(0)]
-        for index, table in enumerate(self.tables):
-            if link := table.link:
-                above = _log_sums(beliefs[link.parent], link.parent_keys.to(z.device), link.count)
-                beliefs.append(scores[index] - messages[index][link.keys] + above[link.keys])
-        return scores[0].logsumexp(0), beliefs
+def given(owner: Array, state: int, value: bool) -> Array:
+    """The inputs that remain if `state` is used, or is not."""
+    allowed = owner != owner[state] if value else np.ones(len(owner), bool)
+    allowed[state] = value
+    return allowed

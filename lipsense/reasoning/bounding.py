@@ -1,0 +1,82 @@
+"""Chooses, for each odds, between the whole tree and the one table that messages leave."""
+
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lipsense.errors import InputError
+from lipsense.reasoning.odds import Method, Odds
+from lipsense.reasoning.propagation import Event, Propagation
+from lipsense.reasoning.tree import JunctionTree, as_array
+
+# In table rows visited for one sample.
+AFFORDABLE_COST = 1 << 17
+MAX_EXACT_COST = 1 << 28
+_WHOLE_TREE_COST = 1 << 16  # in one Lagrangian step of every odds
+Pair = tuple[Event, Event]
+
+
+class Bounder:
+    """Bounds the log odds of pairs of events. Each event must be possible, and in doubt or true."""
+
+    def __init__(self, tree: JunctionTree, sensors: Sequence[int], hard: bool = False) -> None:
+        self.tree, self.hard = tree, hard
+        self._sensed = np.zeros(len(tree.owner), bool)
+        self._sensed[list(sensors)] = True
+        self._local: dict[Pair, Odds | None] = {}
+
+    @functools.cached_property
+    def _propagation(self) -> Propagation:
+        return Propagation(self.tree, self._sensed, self.hard)
+
+    def exact_cost(self, pairs: Sequence[Pair]) -> int:
+        """Counts only until it passes the limit."""
+        local = self._locals(pairs) if self._propagation.lossless else [None] * len(pairs)
+        cost = 0
+        if any(local):
+            cost = sum(a.exact_cost + b.exact_cost for *_, a, b in self._propagation.messages)
+        for pair, odds in zip(pairs, local, strict=True):
+            if cost <= MAX_EXACT_COST:
+                cost += (odds or self._whole(pair)).exact_cost
+        return cost
+
+    def best_method(self, pairs: Sequence[Pair]) -> str:
+        return "exact" if self.exact_cost(pairs) <= AFFORDABLE_COST else "lagrangian"
+
+    def lower_bounds(
+        self, pairs: Sequence[Pair], lower: Tensor, upper: Tensor, method: Method
+    ) -> Tensor:
+        """[batch, pairs], from a box [batch, atoms]."""
+        exact, spreader, tree = method.name == "exact", self._propagation, self.tree
+        if exact and self.exact_cost(pairs) > MAX_EXACT_COST:
+            raise InputError(
+                f"exact bounds would visit more than {MAX_EXACT_COST} table rows a sample; "
+                "use the method 'lagrangian'"
+            )
+        extra = (0, 0), (0, len(tree.owner) - tree.atoms)
+        low, high = (np.pad(as_array(end), extra) for end in (lower, upper))
+        local = self._locals(pairs) if spreader.lossless or not exact else [None] * len(pairs)
+        shared = spreader.spread(low, high, method) if any(local) else ()
+        also_whole = not spreader.lossless and (
+            method.branches or len(pairs) * tree.rows <= _WHOLE_TREE_COST
+        )
+        found = np.full((len(pairs), len(low)), -np.inf)
+        for best, pair, odds in zip(found, pairs, local, strict=True):
+            if odds:
+                columns = spreader.columns(pair[0][0])
+                best[:] = odds.lower_bound(shared[0][:, columns], shared[1][:, columns], method)
+            if also_whole or not odds:
+                np.maximum(best, self._whole(pair).lower_bound(low, high, method), out=best)
+        return torch.from_numpy(found.T).to(lower.device)
+
+    def _locals(self, pairs: Sequence[Pair]) -> list[Odds | None]:
+        self._local |= {p: self._propagation.odds(*p) for p in pairs if p not in self._local}
+        return [self._local[pair] for pair in pairs]
+
+    def _whole(self, pair: Pair) -> Odds:
+        tree = self.tree
+        a, b = (tree.given(*event) for event in pair)
+        return Odds(tree.circuit, tree.owner, tree.span, self.hard, a, b, self._sensed)

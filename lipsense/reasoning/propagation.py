@@ -1,0 +1,95 @@
+"""Carries a box of logits through the junction tree, so that each bound needs only one table.
+
+A message matters only up to a constant, so its log ratios to one reference state are bounded, and
+join the receiving table as if they were sensors. Messages from different sides depend on different
+sensors. So where a message has two states, its interval loses nothing.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from lipsense.reasoning.circuit import Array, Circuit, used_by_worlds
+from lipsense.reasoning.odds import Method, Odds
+from lipsense.reasoning.tree import JunctionTree, given
+
+Event = tuple[int, bool]  # an atom and its value
+
+
+@dataclass(frozen=True)
+class _Local:
+    """One table's possible rows as a circuit. `columns` places its inputs in the shared box."""
+
+    circuit: Circuit
+    columns: Array
+    owner: Array
+
+
+class Propagation:
+    """The shared box has the tree's inputs, then the upward messages, then the downward ones."""
+
+    def __init__(self, tree: JunctionTree, sensed: Array, hard: bool) -> None:
+        self.tree, self.hard = tree, hard
+        self._down = tree.tables[-1].slots.stop - len(tree.owner)
+        self._varies = np.pad(sensed, (0, 2 * self._down))
+        alive = used_by_worlds(tree.circuit, tree.everything)[1]
+        cuts = np.cumsum([len(table.keys) for table in tree.tables])[:-1]
+        parts = zip(tree.tables, *(np.split(v, cuts) for v in (alive, tree.circuit.score)), strict=True)
+        self._tables: list[_Local] = []
+        self._reader = np.full(len(self._varies), -1)  # the table that has each column
+        for table, kept, score in parts:
+            terms = np.column_stack([table.terms, table.keys + self._down])[kept]
+            columns, where, local = np.unique(terms, return_index=True, return_inverse=True)
+            flat = Circuit.of(np.array([0, len(terms)]), [local.reshape(terms.shape)], score[kept])
+            self._reader[columns] = len(self._tables)
+            self._tables.append(_Local(flat, columns, where % terms.shape[1]))
+        self._keys = [
+            [key for key in table.slots if self._reader[key] >= 0] for table in tree.tables[:-1]
+        ]
+        self.lossless = all(len(keys) <= 2 for keys in self._keys)
+
+    def odds(self, a: Event, b: Event) -> Odds | None:
+        """The odds within the table that has both atoms, if one has."""
+        if not self._reader[a[0]] == self._reader[b[0]] >= 0:
+            return None
+        self.messages  # noqa: B018  (they say which columns vary)
+        return self._local_odds(a, b, [])
+
+    @cached_property
+    def messages(self) -> list[tuple[int, int, Odds, Odds]]:
+        """In order: the column to fill, the table to read, and the odds for each of its ends."""
+        upward = [([key + self._down for key in keys], keys) for keys in self._keys]
+        downward = [(written, read) for read, written in reversed(upward)]
+        return [step for read, written in upward + downward for step in self._message(read, written)]
+
+    def spread(self, lower: Array, upper: Array, method: Method) -> tuple[Array, Array]:
+        """The shared box, from one over the tree's inputs."""
+        limit = np.maximum(-lower, upper).sum(1) + 2 * self.tree.span  # no log ratio is larger
+        lower, upper = (np.pad(end, ((0, 0), (0, 2 * self._down))) for end in (lower, upper))
+        for column, table, rise, fall in self.messages:
+            columns = self._tables[table].columns
+            others = rise.a & rise.b  # a message leaves out the one that it answers
+            box = lower[:, columns] * others, upper[:, columns] * others
+            lower[:, column] = np.maximum(rise.lower_bound(*box, method), -limit)
+            upper[:, column] = np.minimum(-fall.lower_bound(*box, method), limit)
+        return lower, upper
+
+    def columns(self, atom: int) -> Array:
+        return self._tables[self._reader[atom]].columns
+
+    def _message(self, read: list[int], written: list[int]) -> Iterator[tuple[int, int, Odds, Odds]]:
+        for state, column in zip(read[1:], written[1:], strict=True):
+            events = (state, True), (read[0], True)
+            rise, fall = self._local_odds(*events, read), self._local_odds(*events[::-1], read)
+            self._varies[column] = rise.sensed.any()
+            yield column, self._reader[state], rise, fall
+
+    def _local_odds(self, a: Event, b: Event, ignored: list[int]) -> Odds:
+        table = self._tables[self._reader[a[0]]]
+        sets = [given(table.owner, table.columns.searchsorted(s), value) for s, value in (a, b)]
+        sensed = self._varies[table.columns]
+        sensed[table.columns.searchsorted(ignored)] = False
+        span = float(np.abs(table.circuit.score).max()) + len(table.columns)
+        return Odds(table.circuit, table.owner, span, self.hard, sets[0], sets[1], sensed)

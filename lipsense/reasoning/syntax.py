@@ -1,0 +1,152 @@
+"""The text of rule and evidence files: lark trees, and errors that name a line and a cause."""
+
+import functools
+import math
+import operator
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import lark
+from lark import Token, Tree
+
+from lipsense.errors import InputError
+
+MAX_CHARACTERS = 1 << 22
+MAX_DEPTH = 100
+MAX_WEIGHT = 1e9
+
+_UNSUPPORTED = {
+    r"^\s*#": "directives (#)",
+    r"^\s*---": "several databases in one file (---)",
+    r"[(,]\s*\+\??\w": "per-constant weights (+)",
+    r"[(,]\s*\?\w": "variables marked with ?",
+    r"(^|\s)\*\s*[^\W\d]": "sign templates (*)",
+    r"\w\s*\|\s*\w+\(": "literal groups (|)",
+    r"\w\s*\([^()]*\w\s*\(|^\s*\w+\s+\w+\s*\([\w\s,]*\)\s*$": "functions",
+    r"[^=<][<>]=?\s*\w": "order comparisons",
+    r"^\s*[+-]?[\d.]+\s.*[\w)]\s*\.\s*$": "formulas with both a weight and a full stop",
+}
+_OPERATIONS: dict[tuple[str, int], Callable[..., float]] = {
+    ("+", 1): operator.pos,
+    ("-", 1): operator.neg,
+    ("+", 2): operator.add,
+    ("-", 2): operator.sub,
+    ("*", 2): operator.mul,
+    ("/", 2): operator.truediv,
+    ("exp", 1): math.exp,
+    ("sqrt", 1): math.sqrt,
+    ("ln", 1): math.log,
+    ("log", 1): math.log,
+    ("logx", 1): lambda x: math.log(x) if x else -100.0,  # as in pracmln
+}
+
+
+@functools.cache
+def _grammar() -> lark.Lark:
+    starts = ["rules", "evidence", "atom"]
+    return lark.Lark.open(
+        "alchemy.lark", rel_to=__file__, parser="lalr", start=starts, propagate_positions=True
+    )
+
+
+def spelled(constant: str) -> str:
+    """With quotes only where it needs them."""
+    return constant if re.fullmatch(r"[A-Z0-9][\w'-]*", constant) else f'"{constant}"'
+
+
+def atom_name(predicate: str, constants: tuple[str, ...]) -> str:
+    """The canonical spelling, which has no spaces."""
+    return f"{predicate}({','.join(map(spelled, constants))})" if constants else predicate
+
+
+def split_atom(text: str) -> tuple[str, tuple[str, ...]]:
+    """The predicate and constants of an atom such as `Friends(Ann, Bob)`."""
+    try:
+        atom = _grammar().parse(text, start="atom")
+    except lark.UnexpectedInput:
+        raise InputError(f"{text!r} is not an atom such as Is(A0)") from None
+    return str(atom.children[0]), tuple(map(unquoted, terms(atom)))
+
+
+def terms(atom: Tree) -> list[Token]:
+    return [argument.children[0] for argument in atom.children[1:]]
+
+
+def unquoted(term: Token) -> str:
+    return str(term).strip('"')
+
+
+def is_variable(term: Token) -> bool:
+    return term[0].islower()
+
+
+def subtrees(node: Tree) -> list[Tree]:
+    return [child for child in node.children if isinstance(child, Tree)]
+
+
+def _value(node: Tree) -> float:
+    symbol = next(str(child) for child in node.children if isinstance(child, Token))
+    operands = [_value(child) for child in subtrees(node)]
+    return _OPERATIONS[symbol, len(operands)](*operands) if operands else float(symbol)
+
+
+@dataclass(frozen=True)
+class Source:
+    """A file's text with plain line ends, its name for errors, and its statements."""
+
+    text: str
+    name: str
+    statements: list[Tree]
+
+    @classmethod
+    def parse(cls, text: str, name: str, kind: str) -> "Source":
+        """`kind` is "rules" or "evidence"."""
+        if len(text) > MAX_CHARACTERS:
+            raise InputError(f"{name} is longer than {MAX_CHARACTERS} characters")
+        text = re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff"))
+        try:
+            source = cls(text, name, subtrees(_grammar().parse(text, start=kind)))
+        except lark.UnexpectedInput as error:
+            line = text.split("\n")[error.line - 1].split("//")[0][:1000]
+            cause = f"cannot read {line.strip()[:80]!r} from column {error.column}"
+            if known := [what for form, what in _UNSUPPORTED.items() if re.search(form, line)]:
+                cause = f"{known[0]} are not supported; {cause}"
+            raise InputError(f"{name}, line {error.line}: {cause}") from None
+        for statement in source.statements:
+            level = [statement]
+            for _ in range(MAX_DEPTH):
+                level = [child for node in level for child in subtrees(node)]
+                if not level:
+                    break
+            else:
+                raise source.error(statement, f"the formula is nested more than {MAX_DEPTH} deep")
+        return source
+
+    def error(self, node: Tree, cause: str) -> InputError:
+        return InputError(f"{self.name}, line {node.meta.line}: {cause}")
+
+    def of_kind(self, *kinds: str) -> list[Tree]:
+        return [statement for statement in self.statements if statement.data in kinds]
+
+    @property
+    def weights(self) -> list[float]:
+        """Of the soft formulas, in order."""
+        return [self._weight(soft.children[0]) for soft in self.of_kind("soft")]
+
+    def with_weights(self, weights: list[float]) -> str:
+        """The same text, comments included, with other weights."""
+        pieces, done = [], 0
+        for soft, weight in zip(self.of_kind("soft"), weights, strict=True):
+            pieces += [self.text[done : soft.children[0].meta.start_pos], repr(weight)]
+            done = soft.children[0].meta.end_pos
+        return "".join(pieces) + self.text[done:]
+
+    def _weight(self, node: Tree) -> float:
+        try:
+            weight = _value(node.children[0])
+        except (ArithmeticError, ValueError):
+            raise self.error(node, "the weight has no value; for log(0) write logx(0)") from None
+        if not abs(weight) <= MAX_WEIGHT:
+            raise self.error(node, f"a weight is past ±{MAX_WEIGHT:g}; write a hard rule")
+        return weight
