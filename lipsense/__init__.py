@@ -11,17 +11,28 @@ if TYPE_CHECKING:
     from lipsense.certification import certify as certify
     from lipsense.errors import InputError as InputError
     from lipsense.model import Classifier as Classifier
+    from lipsense.reasoning.decision import Reasoner as Reasoner
+    from lipsense.reasoning.interface import Interface as Interface
     from lipsense.reasoning.knowledge_base import KnowledgeBase as KnowledgeBase
+    from lipsense.reasoning.learning import learn_weights as learn_weights
     from lipsense.storage import load as load
     from lipsense.storage import save as save
+    from lipsense.strings import StringReader as StringReader
 
 __all__, __getattr__, __dir__ = exports(
     __name__,
-    ("layers",),
+    ("layers", "rules"),
     attack=["pgd"],
     certification=["Certificate", "certify"],
     errors=["InputError"],
     model=["Classifier"],
     storage=["load", "save"],
-    **{"bounds.lipschitz": ["layer_constants"], "reasoning.knowledge_base": ["KnowledgeBase"]},
+    strings=["StringReader"],
+    **{
+        "bounds.lipschitz": ["layer_constants"],
+        "reasoning.decision": ["Reasoner"],
+        "reasoning.interface": ["Interface"],
+        "reasoning.learning": ["learn_weights"],
+        "reasoning.knowledge_base": ["KnowledgeBase"],
+    },
 )

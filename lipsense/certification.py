@@ -2,17 +2,18 @@
 
 import functools
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from lipsense import bounds
-from lipsense.bounds.base import Certifier
 from lipsense.devices import clock
+from lipsense.errors import InputError
 from lipsense.layers import Smoothed
 from lipsense.model import Classifier, as_classifier
-from lipsense.reasoning.odds import check_method
-from lipsense.search import holds, largest_radius
+from lipsense.reasoning.odds import Method
+from lipsense.search import Margins, holds, largest_radius
 from lipsense.threat import check_budget
 
 ABSTAIN = -1
@@ -45,16 +46,48 @@ def default_certifier(model: Classifier, norm: str) -> str:
     return "interval" if norm == "linf" else "radius"
 
 
-def _margins(
-    model: Classifier,
-    certifier: Certifier,
-    method: str | None,
-    y: int,
-    prepared: Tensor,
-    rows: Tensor,
-    eps: Tensor,
-) -> Tensor:
-    return model.margins(certifier.bounds(prepared[rows], eps), y, method)
+class Sensing:
+    """One batch under one certifier, ready to bound its margins at any budget."""
+
+    def __init__(self, model: nn.Module, x: Tensor, norm: str, certifier: str | None) -> None:
+        self.model = model = as_classifier(model)
+        model.check_inputs(x)
+        model.check_weights()
+        x = x.clone() if x.is_inference() else x
+        self.norm, self.certifier = norm, certifier or default_certifier(model, norm)
+        example, logits = x[:1] if len(x) else x.new_zeros(1, *x.shape[1:]), model.logits(x)
+        self.engine = bounds.create(self.certifier, model.network, example, norm, model.domain)
+        self.scores, self._prepared = model.decide(logits), self.engine.prepare(x, logits)
+        self.sane = self.scores.isfinite().all(1) & logits.isfinite().all(1)
+
+    def margins(self, rows: Tensor, eps: Tensor, classes: Tensor, **options: Any) -> Tensor:
+        """[rows, classes - 1]: lower bounds on the score of classes[row] minus each other one."""
+        found = eps.new_full((len(rows), self.scores.shape[1] - 1), torch.nan)
+        wanted, sane = classes[rows], self.sane[rows]
+        for y in wanted[sane].unique().tolist():  # samples of one class share their matrix C
+            for part in (sane & (wanted == y)).nonzero()[:, 0].split(self.engine.batch_size):
+                reach = self.engine.bounds(self._prepared[rows[part]], eps[part])
+                found[part] = self.model.margins(reach, y, **options)
+        return found
+
+    def certificate(
+        self, margins: Margins, prediction: Tensor, eps: float, reasoning: str | None, search: bool
+    ) -> Certificate:
+        """`margins(rows, eps)` must be positive for a prediction to hold."""
+        engine, device = self.engine, prediction.device
+        rows = torch.arange(len(prediction), device=device)
+        budget = self.scores.new_full(rows.shape, eps)
+        at_eps, seconds = margins(rows, budget), 0.0
+        certified = holds(at_eps)
+        radius = budget * certified
+        if search and engine.search_steps:
+            start = clock(device)
+            radius = largest_radius(margins, budget, at_eps, engine.search_steps)
+            seconds = clock(device) - start
+        if engine.confidence is not None:
+            prediction = prediction.where(holds(margins(rows, budget * 0)) | certified, ABSTAIN)
+        how = self.norm, eps, self.certifier, reasoning, engine.confidence, seconds
+        return Certificate(prediction, radius, certified, *how)
 
 
 @torch.inference_mode(False)  # auto_LiRPA needs ordinary tensors
@@ -67,47 +100,23 @@ def certify(
     *,
     certifier: str | None = None,
     reasoning: str | None = None,
+    branches: int = 0,
+    faults: int = 0,
     search: bool = True,
 ) -> Certificate:
     """Certify `model` on the batch x against changes of at most eps, in x's own units.
 
     `model` is a `Classifier` or an `nn.Sequential`. `certifier` bounds the sensors, and defaults
     to the model's own. `reasoning` is "exact" or "lagrangian", and defaults to the tightest that
-    is affordable. Without `search` only eps is tried, so each radius is eps or 0.
+    is affordable; `branches` tightens the latter. The certificate also holds if any `faults`
+    sensors give arbitrary logits. Without `search` only eps is tried, so each radius is eps or 0.
     """
     check_budget(norm, eps := float(eps))
-    model = as_classifier(model)
-    model.check_inputs(x)
-    x = x.clone() if x.is_inference() else x
-    model.check_weights()
-    if reasoning is not None:
-        check_method(reasoning)
-    method = (reasoning or model.reasoner.best_method) if model.reasoner else None
-    name = certifier or default_certifier(model, norm)
-    example = x[:1] if len(x) else x.new_zeros(1, *x.shape[1:])
-    logits = model.logits(x)
-    engine = bounds.create(name, model.network, example, norm, model.domain)
-
-    scores = model.decide(logits)
-    prediction, sane = scores.argmax(1), scores.isfinite().all(1) & logits.isfinite().all(1)
-    prepared = engine.prepare(x, logits)
-    radius, certified = logits.new_zeros(len(x)), torch.zeros_like(sane)
-    decided, search_seconds = torch.ones_like(sane), 0.0
-    for y in prediction[sane].unique().tolist():  # samples of one class share their matrix C
-        for members in (sane & (prediction == y)).nonzero()[:, 0].split(engine.batch_size):
-            margins = functools.partial(_margins, model, engine, method, y, prepared[members])
-            rows = torch.arange(len(members), device=x.device)
-            budget = logits.new_full((len(members),), eps)
-            at_eps = margins(rows, budget)
-            certified[members] = holds(at_eps)
-            radius[members] = budget * holds(at_eps)
-            if search and engine.search_steps:
-                start = clock(x.device)
-                radius[members] = largest_radius(margins, budget, at_eps, engine.search_steps)
-                search_seconds += clock(x.device) - start
-            if engine.confidence is not None:
-                decided[members] = holds(margins(rows, budget * 0)) | certified[members]
-    prediction = prediction.where(decided, ABSTAIN)
-    return Certificate(
-        prediction, radius, certified, norm, eps, name, method, engine.confidence, search_seconds
-    )
+    if faults not in range(1 << 31):
+        raise InputError(f"faults must be a number of sensors, got {faults}")
+    asked = None if reasoning is None else Method(reasoning, branches)
+    sensing = Sensing(model, x, norm, certifier)
+    reasoner, prediction = sensing.model.reasoner, sensing.scores.argmax(1)
+    method = (asked or Method(reasoner.best_method, branches)) if reasoner else None
+    margins = functools.partial(sensing.margins, classes=prediction, method=method, faults=faults)
+    return sensing.certificate(margins, prediction, eps, str(method) if method else None, search)

@@ -9,8 +9,10 @@ from torch import Tensor, nn
 
 from lipsense.errors import InputError
 from lipsense.network import freeze, refuse_hooks, run, run_surrogate
-from lipsense.reasoning.decision import Reasoner
+from lipsense.reasoning.decision import Reasoner, class_atoms_in
+from lipsense.reasoning.interface import Interface
 from lipsense.reasoning.knowledge_base import KnowledgeBase
+from lipsense.reasoning.odds import Method
 from lipsense.specification import LogitBounds
 from lipsense.threat import Domain
 
@@ -69,10 +71,17 @@ class Classifier(nn.Module):
             return logits[:, self.columns].double()
         return nn.functional.pad(logits.double(), (int(logits.shape[1] == 1), 0))
 
-    def margins(self, bounds: LogitBounds, y: int, method: str | None) -> Tensor:
+    def flagged(self, x: Tensor) -> Tensor:
+        """Boolean [batch]: the sensors' readings are too unlikely under the rules to be trusted."""
+        return self._reasoner("flagging").flagged(self.logits(x))
+
+    def margins(
+        self, bounds: LogitBounds, y: int, method: Method | None = None, faults: int = 0
+    ) -> Tensor:
         """[batch, classes - 1]: lower bounds on score[y] minus each other score."""
-        if self.reasoner:
-            return self.reasoner.margins(bounds, y, method or self.reasoner.best_method)
+        if self.reasoner or faults:
+            reasoner = self._reasoner("certifying against faulty sensors")
+            return reasoner.margins(bounds, y, method or Method(reasoner.best_method), faults)
         readout = self._readout(bounds)
         return bounds.lower(readout[y] - torch.cat([readout[:y], readout[y + 1 :]]))
 
@@ -81,6 +90,11 @@ class Classifier(nn.Module):
         readout = self._readout(bounds)
         pairs = readout[:, None] - readout
         return bounds.lower(pairs.flatten(0, 1)).unflatten(1, pairs.shape[:2])
+
+    def _reasoner(self, purpose: str) -> Reasoner:
+        if not self.reasoner:
+            raise InputError(f"{purpose} needs a model with rules")
+        return self.reasoner
 
     def _readout(self, bounds: LogitBounds) -> Tensor:
         return self.decide(torch.eye(bounds.sensors, device=bounds.magnitude.device)).T
@@ -97,8 +111,7 @@ class Classifier(nn.Module):
     def with_rules(self, text: str, classes: Sequence[str], source: str = "rules") -> "Classifier":
         """The same sensors under other rules. Class sensors follow their class, whatever its atom
         is called there; other sensors keep their atoms' names."""
-        atoms = Reasoner.for_classes(KnowledgeBase.parse(text, source=source), classes).class_atoms
-        sensors = atoms
+        sensors = atoms = class_atoms_in(KnowledgeBase.parse(text, source=source), classes)
         if self.reasoner:
             if len(atoms) != len(self.reasoner.class_atoms):
                 raise InputError(f"the model does not have {len(atoms)} classes")
@@ -106,9 +119,17 @@ class Classifier(nn.Module):
             sensors = [renamed.get(atom, atom) for atom in self.reasoner.kb.sensors]
         elif self.columns is not None:
             raise InputError("the model does not say which atoms its other outputs sense")
-        ruled = copy.copy(self)
-        ruled.reasoner = Reasoner(KnowledgeBase.parse(text, sensors, source=source), atoms)
+        ruled, kb = copy.copy(self), KnowledgeBase.parse(text, sensors, source=source)
+        ruled.reasoner = (self.reasoner.replace if self.reasoner else Reasoner)(
+            kb=kb, class_atoms=atoms
+        )
         return ruled
+
+    def with_interface(self, interface: Interface | None) -> "Classifier":
+        """The same sensors and rules, with `interface` between them."""
+        changed = copy.copy(self)
+        changed.reasoner = self._reasoner("an interface").replace(interface=interface)
+        return changed
 
     def check_weights(self) -> None:
         if not all(bool(tensor.isfinite().all()) for tensor in self.state_dict().values()):

@@ -18,6 +18,7 @@ SETTINGS: dict[type, tuple[str, ...]] = {
     layers.Affine: (),
     layers.GroupSort: ("size",),
     layers.LinfDistance: ("in_features", "out_features"),
+    layers.Regions: ("windows", "summed"),
     layers.Residual: (),
     layers.Smoothed: ("sigma", "votes", "samples", "confidence"),
     layers.SortNetLayer: ("in_features", "out_features", "keep", "k"),
@@ -53,6 +54,7 @@ SETTINGS: dict[type, tuple[str, ...]] = {
 }
 # The constructor arguments that are networks themselves.
 NESTED: dict[type, tuple[str, ...]] = {
+    layers.Regions: ("networks",),
     layers.Residual: ("branch", "shortcut"),
     layers.Smoothed: ("base",),
 }
@@ -89,7 +91,7 @@ def refuse_hooks(module: nn.Module) -> None:
 
 def _check_paths(residual: nn.Module) -> None:
     for layer in residual.modules():
-        if isinstance(layer, layers.LinfDistance | layers.Smoothed):
+        if isinstance(layer, layers.LinfDistance | layers.Regions | layers.Smoothed):
             raise InputError(f"cannot bound {type(layer).__name__} inside Residual")
         if getattr(layer, "inplace", False):
             raise InputError("cannot bound Residual: an in-place layer may change the other path")
@@ -116,6 +118,11 @@ def _primitives(module: nn.Module) -> list[nn.Module]:
         return [layers.GroupSort(2)]
     if isinstance(module, nn.Hardtanh) and kind is nn.ReLU6:
         return [nn.Hardtanh(module.min_val, module.max_val)]
+    if isinstance(module, layers.Regions) and kind in NESTED:
+        for layer in module.modules():
+            if isinstance(layer, layers.Smoothed) or getattr(layer, "inplace", False):
+                raise InputError("cannot bound Smoothed or an in-place layer inside Regions")
+        return [kind(networks=list(map(freeze, module.networks)), **settings_of(module))]
     if kind in NESTED:
         parts = {name: freeze(getattr(module, name)) for name in NESTED[kind]}
         if kind is layers.Residual:
@@ -136,7 +143,10 @@ def freeze(module: nn.Module) -> nn.Sequential:
     """The function that `module` computes in eval mode, as plain layers that share its weights."""
     device = next((tensor.device.type for tensor in module.parameters()), "cpu")
     with torch.no_grad(), torch.autocast(device, enabled=False):
-        return nn.Sequential(*_primitives(module))
+        found = _primitives(module)
+    if len(found) > 1 and any(isinstance(layer, layers.Regions) for layer in found):
+        raise InputError("Regions must be the whole network; put other layers in its networks")
+    return nn.Sequential(*found)
 
 
 def run_layer(layer: nn.Module, x: Tensor) -> Tensor:
@@ -145,6 +155,8 @@ def run_layer(layer: nn.Module, x: Tensor) -> Tensor:
         return layer.exact(x)
     if isinstance(layer, layers.Residual):
         return layer.add(functools.partial(run, x=x.double()))
+    if isinstance(layer, layers.Regions):
+        return layer.join(x, lambda network, part: run(network, part).double())
     if type(layer) in LOSSLESS or isinstance(layer, layers.Smoothed):
         return layer(x)
     if isinstance(layer, nn.Linear | nn.Conv2d):
@@ -184,6 +196,8 @@ def run_surrogate(network: nn.Sequential, x: Tensor, p: float) -> Tensor:
             x = layer.surrogate(x)
         elif isinstance(layer, layers.Residual):
             x = layer.add(functools.partial(run_surrogate, x=x, p=p))
+        elif isinstance(layer, layers.Regions):
+            x = layer.join(x, functools.partial(run_surrogate, p=p))
         elif isinstance(layer, nn.Linear | nn.Conv2d):
             x = layer(x.to(layer.weight.dtype))
         else:

@@ -1,16 +1,24 @@
 """Gives a backend the margins to raise, so that it trains through rules that it never sees."""
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from lipsense.errors import InputError
 from lipsense.reasoning.decision import Reasoner
 from lipsense.specification import Goal
 
 
-class Objective:
-    """Margins through the reasoner and, where they differ, between the class sensors alone."""
+class Objective(nn.Module):
+    """Margins through the reasoner and, where they differ, between the class sensors alone.
 
-    def __init__(self, reasoner: Reasoner, device: torch.device) -> None:
+    With `learn`, the weights of the soft formulas are its parameter.
+    """
+
+    def __init__(self, reasoner: Reasoner, device: torch.device, learn: bool = False) -> None:
+        super().__init__()
+        if learn and not len(reasoner.kb.weights):
+            raise InputError("the rules have no soft formula whose weight could be learned")
+        self.weights = nn.Parameter(reasoner.kb.weights.to(device)) if learn else None
         self.reasoner, count = reasoner, len(reasoner.class_atoms)
         zero = torch.zeros(1, len(reasoner.kb.sensors), device=device)
         self.truth = reasoner.linearise(zero)[0][0].float()
@@ -20,8 +28,8 @@ class Objective:
             plain = torch.eye(zero.shape[1], device=device)[reasoner.class_sensors]
             self.plain = None if torch.equal(plain, self.truth) else plain
 
-    def __call__(self, labels: Tensor, logits: Tensor) -> Goal:
-        slopes, offsets = self.reasoner.linearise(logits)
+    def forward(self, labels: Tensor, logits: Tensor) -> Goal:
+        slopes, offsets = self.reasoner.linearise(logits, self.weights)
         rows, rivals = torch.arange(len(labels), device=labels.device), self.rivals[labels]
         matrix = slopes[rows, labels, None] - slopes[rows[:, None], rivals]
         offset = offsets[rows, labels, None] - offsets[rows[:, None], rivals]

@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Callable
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -17,6 +18,7 @@ from lipsense.files import write_atomically
 from lipsense.model import Classifier, as_classifier
 from lipsense.network import NESTED, SETTINGS, settings_of
 from lipsense.reasoning.decision import Reasoner
+from lipsense.reasoning.interface import Interface
 from lipsense.reasoning.knowledge_base import KnowledgeBase
 
 FORMAT = 1
@@ -65,32 +67,38 @@ def read(
         ) from None
 
 
-def _describe_layers(network: nn.Module) -> list[Header]:
-    return [
-        {"type": type(layer).__name__, **settings_of(layer)}
-        | {name: _describe_layers(getattr(layer, name)) for name in NESTED.get(type(layer), ())}
-        for layer in network._modules.values()  # `children` would skip a layer that is used twice
-        if layer is not None
-    ]
+def _describe_layer(layer: nn.Module) -> Any:
+    """A sequence of layers is a list."""
+    if isinstance(layer, nn.Sequential):
+        return list(map(_describe_layer, layer))
+    parts = {name: _describe_layer(getattr(layer, name)) for name in NESTED.get(type(layer), ())}
+    return {"type": type(layer).__name__, **settings_of(layer), **parts}
 
 
 def describe(model: Classifier) -> Header:
-    header: Header = {"layers": _describe_layers(model.network), "reasoner": None}
+    header: Header = {"layers": _describe_layer(model.network), "reasoner": None}
     if reasoner := model.reasoner:
         header["reasoner"] = {
             "rules": reasoner.kb.text,
             "sensors": reasoner.kb.sensors,
             "class_atoms": reasoner.class_atoms,
-            "decision": "marginal",
+            "decision": reasoner.decision,
+            "evidence": reasoner.kb.evidence,
+            "closed_world": reasoner.kb.closed_world,
+            "interface": reasoner.interface and asdict(reasoner.interface),
         }
     return header | {name: getattr(model, name) for name in _FIELDS}
 
 
-def _build(descriptions: list[Header], tensors: Tensors, prefix: str) -> nn.Sequential:
+def _build(descriptions: list[Any], tensors: Tensors, prefix: str) -> nn.Sequential:
     """Layers without memory, so that absurd sizes in a header cost nothing."""
     network = nn.Sequential()
     for index, description in enumerate(descriptions):
-        kind, name = _KINDS[description["type"]], f"{prefix}{index}."
+        name = f"{prefix}{index}."
+        if isinstance(description, list):
+            network.append(_build(description, tensors, name))
+            continue
+        kind = _KINDS[description["type"]]
         arguments = {key: description[key] for key in SETTINGS[kind]}
         arguments = {key: tuple(v) if isinstance(v, list) else v for key, v in arguments.items()}
         for part in NESTED.get(kind, ()):
@@ -109,10 +117,10 @@ def assemble(header: Header, tensors: Tensors) -> Classifier:
     network.load_state_dict(tensors, assign=True)
     reasoner = None
     if stored := header["reasoner"]:
-        if stored["decision"] != "marginal":
-            raise InputError(f"the decision rule {stored['decision']!r} is unknown")
-        kb = KnowledgeBase.parse(stored["rules"], stored["sensors"])
-        reasoner = Reasoner(kb, stored["class_atoms"])
+        facts = {key: stored[key] for key in ("evidence", "closed_world") if key in stored}
+        kb = KnowledgeBase.parse(stored["rules"], stored["sensors"], **facts)
+        interface = Interface(**stored["interface"]) if stored.get("interface") else None
+        reasoner = Reasoner(kb, stored["class_atoms"], stored["decision"], interface)
     return Classifier(network, reasoner, **{name: header[name] for name in _FIELDS}).eval()
 
 

@@ -18,6 +18,7 @@ from lipsense.objective import Objective
 from lipsense.reasoning.decision import Reasoner
 
 _STATISTICS_SAMPLES = 4000
+_WEIGHTS_RATE = 0.02  # for the weights of rules
 
 
 def task_for(data: Dataset, reasoner: Reasoner, norm: str, eps: float, preset: str) -> Task:
@@ -105,20 +106,27 @@ def train(
     *,
     epochs: float | None = None,
     seconds: float | None = None,
+    learn_weights: bool = False,
     label: str = "train",
 ) -> Classifier:
-    """Train on the backend's device for its recipe's length, or for `epochs` or `seconds`."""
+    """Train on the backend's device for its recipe's length, or for `epochs` or `seconds`.
+
+    With `learn_weights`, the weights of the soft formulas train on the same certified margins.
+    """
     recipe, device = backend.recipe, next(backend.parameters()).device
     if epochs is not None:
         recipe = replace(recipe, samples=math.ceil(epochs * len(data.train)))
-    split, objective = data.train.to(device), Objective(reasoner, device)
+    split, objective = data.train.to(device), Objective(reasoner, device, learn_weights)
 
     def loss_on(rows: Tensor, progress: float) -> Tensor:
         goal_at = functools.partial(objective, split.y[rows])
         return backend.loss(data.augment(split.x[rows]), goal_at, progress)
 
     start = time.perf_counter()
-    seen = optimise([(backend, 1)], loss_on, len(split), recipe, seconds=seconds, label=label)
+    groups = [(backend, 1.0), (objective, _WEIGHTS_RATE / recipe.learning_rate)]
+    seen = optimise(groups, loss_on, len(split), recipe, seconds=seconds, label=label)
+    if objective.weights is not None:
+        reasoner = reasoner.replace(kb=reasoner.kb.with_weights(objective.weights.detach()))
     model = assemble(backend, data, reasoner, _STATISTICS_SAMPLES)
     model.settings |= {"epochs": seen / len(split), "train_seconds": time.perf_counter() - start}
     return model

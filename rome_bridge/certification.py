@@ -12,6 +12,7 @@ from lipsense.bounds import create
 from lipsense.bounds.base import Certifier
 from lipsense.bounds.interval import Interval
 from lipsense.errors import InputError
+from lipsense.margins import probability_margins
 from lipsense.model import Classifier
 from lipsense.network import refuse_hooks
 from lipsense.search import holds
@@ -19,7 +20,7 @@ from lipsense.specification import LogitBounds, Tightest
 from rome_bridge.channel import Reception, symbol_count
 from rome_bridge.ensemble import Ensemble
 from rome_bridge.threat import Power, Threat, threat_named
-from rome_bridge.voting import probability_margins, vote_margins, weight_bounds
+from rome_bridge.voting import vote_margins, weight_bounds
 
 NOISES = ("received", "ball")
 CONFIDENCE = 0.999
@@ -137,7 +138,7 @@ class Proof:
         for y in classes.unique().tolist():  # samples of one class share their matrix C
             for rows in (classes == y).nonzero()[:, 0].split(self.batch_size):
                 for index, expert in enumerate(experts):
-                    margins[rows, index] = expert.margins(bounds(expert, rows), y, None)
+                    margins[rows, index] = expert.margins(bounds(expert, rows), y)
         for detector in self.bounded[len(experts) :]:
             for rows in torch.arange(len(classes), device=classes.device).split(self.batch_size):
                 gaps[rows] = detector.differences(bounds(detector, rows))

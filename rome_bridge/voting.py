@@ -8,17 +8,6 @@ from torch import Tensor
 _ROUNDING = 2.0**-46  # for each class and expert, of probabilities that are computed in float64
 
 
-def probability_margins(margins: Tensor) -> Tensor:
-    """The least p[y] - p[j] under a softmax, from lower bounds [..., rivals] on s[y] - s[j].
-
-    With u = exp(s - s[y]) it is (1 - u[j]) / (1 + sum(u)), which falls as u[j] grows. The other
-    rivals dilute a lead, so there they are at their largest; they ease a deficit, so there at 0.
-    """
-    share = torch.nn.functional.pad(-margins, (1, 0)).softmax(-1)[..., :1]
-    least = torch.where(margins > 0, -(-margins).expm1() * share, (margins / 2).tanh())
-    return least.where(margins.isfinite().all(-1, keepdim=True), torch.nan)
-
-
 def weight_bounds(gaps: Tensor) -> tuple[Tensor, Tensor]:
     """The range of softmax(d), from lower bounds [batch, n, n] on d[i] - d[k]."""
     known = gaps.isfinite().all(2, keepdim=True).all(1, keepdim=True)

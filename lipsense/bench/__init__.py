@@ -6,7 +6,7 @@ import torch
 from tabulate import tabulate
 from tqdm import tqdm
 
-from lipsense.bench import certifiers, kernels
+from lipsense.bench import certifiers, kernels, reasoning
 from lipsense.devices import choose_device, describe
 
 
@@ -21,3 +21,7 @@ def report(suites: Sequence[str], shape: Sequence[int], device_name: str | None)
     if "certifiers" in suites:
         print("\nOne groupsort model at the quick preset's size, 28 x 28 inputs\n")
         print(tabulate(certifiers.measure(device), "keys", "pipe", floatfmt=".3f"))
+    if "reasoning" in suites:
+        print("\nMicroseconds a sample: every marginal for us, and a single one for pgmpy\n")
+        print(tabulate(reasoning.marginals(), "keys", "pipe", floatfmt=".2f"), end="\n\n")
+        print(tabulate(reasoning.bounds(), "keys", "pipe", floatfmt=".3f"))

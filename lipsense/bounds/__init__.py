@@ -1,11 +1,14 @@
 """Certifiers: ways to bound a network's logits over a threat."""
 
+import functools
 import pkgutil
 
 from torch import Tensor, nn
 
 from lipsense.bounds.base import Certifier
+from lipsense.bounds.regional import Regional
 from lipsense.errors import InputError
+from lipsense.layers import Regions
 from lipsense.threat import Domain
 
 CERTIFIERS = {
@@ -25,6 +28,9 @@ def create(
 ) -> Certifier:
     if name not in CERTIFIERS:
         raise InputError(f"unknown certifier {name!r}; choose from {', '.join(CERTIFIERS)}")
+    if len(network) and isinstance(network[0], Regions):
+        part = functools.partial(create, name, norm=norm, domain=domain)
+        return Regional(part, network[0], example)
     try:
         return pkgutil.resolve_name(CERTIFIERS[name])(network, example, norm, domain)
     except InputError as error:

@@ -12,6 +12,7 @@ class Certifier(ABC):
     """Bounds a frozen network's logits. The constructor refuses a network that it cannot bound."""
 
     confidence: float | None = None  # None for a proof
+    affine = False  # whether each lower bound falls in a straight line with the budget
     batch_size = 500
     search_steps = 24  # bounds that the search for a sample's radius may spend
 

@@ -51,7 +51,7 @@ class _Ball(LogitBounds):
 class Radius(Certifier):
     """Carries a change's l-infinity and l2 norms through the layers, so any mix of them works."""
 
-    batch_size = 10_000
+    affine, batch_size = True, 10_000
 
     def __init__(self, network: nn.Sequential, example: Tensor, norm: str, domain: Domain) -> None:
         super().__init__(network, example, norm, domain)

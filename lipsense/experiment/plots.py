@@ -44,14 +44,14 @@ def as_files(figure: "Figure", stem: str, legend_columns: int) -> dict[str, byte
     return {f"{stem}.{suffix}": file.getvalue() for suffix, file in files.items()}
 
 
-def radius_plots(results: Results) -> dict[str, bytes]:
+def radius_plots(results: Results, keys: Sequence[str] = KEYS) -> dict[str, bytes]:
     from matplotlib.figure import Figure
 
-    rows, groups = results.rows, grouped(results.rows, KEYS)
+    rows, groups = results.rows, grouped(results.rows, keys)
     samples = [np.concatenate([results.samples(row) for row in group]) for group in groups]
     curves = [np.sort(each["radius"] * each["clean"]) for each in samples]
     reach = max(*(np.quantile(curve, 0.99) for curve in curves), *(row["eps"] for row in rows))
-    varying = [key for key in KEYS if len({row[key] for row in rows}) > 1] or ["backend"]
+    varying = [key for key in keys if len({row[key] for row in rows}) > 1] or ["backend"]
     figure = Figure(figsize=(6.4, 4 + 0.1 * len(groups)), layout="constrained")
     axes = figure.subplots()
     grid = np.linspace(0, 1.05 * reach or 1, 600)[1:]

@@ -1,13 +1,16 @@
 """Runs an experiment from its settings to its output folder."""
 
+import functools
 import itertools
 import sys
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 import torch
 
 from lipsense import backends, bounds, storage, training
+from lipsense.backends.regional import Grid
 from lipsense.certification import default_certifier
 from lipsense.data import Dataset
 from lipsense.devices import choose_device
@@ -20,6 +23,7 @@ from lipsense.experiment.results import Layout, Results, describe_run, file_stem
 from lipsense.experiment.settings import Settings, show_budget
 from lipsense.files import read_text
 from lipsense.model import Classifier
+from lipsense.objective import Objective
 from lipsense.reasoning.decision import Reasoner
 from lipsense.rules import reasoner_for
 
@@ -30,10 +34,14 @@ _LAYOUT = Layout(tables.KEYS, tables.accuracies, radius_plots)
 def _fitted(model: Classifier, settings: Settings, data: Dataset) -> Classifier:
     """The checkpoint, checked against the data and under any new rules."""
     check_checkpoint(settings, model.settings, model.classes, data)
-    if settings.seconds:
-        raise InputError("--checkpoint skips training, so --seconds does not apply")
+    if settings.seconds or settings.regions or settings.learn_weights:
+        raise InputError(
+            "--checkpoint skips training, so --seconds, --regions and --learn-weights do not apply"
+        )
     if settings.rules:
-        return model.with_rules(read_text(settings.rules), data.classes, str(settings.rules))
+        model = model.with_rules(read_text(settings.rules), data.classes, str(settings.rules))
+    if settings.decision and model.reasoner:
+        model.reasoner = model.reasoner.replace(decision=settings.decision)
     return model
 
 
@@ -69,6 +77,8 @@ class Experiment:
             self.reasoner = self.loaded.to(self.device).reasoner
         else:
             self.reasoner = reasoner_for(self.data.classes, self.data.rules, settings.rules)
+            self.reasoner = self.reasoner.replace(decision=settings.decision or "marginal")
+            Objective(self.reasoner, self.device, settings.learn_weights)
         self.methods = _methods(settings, self.reasoner)
         self.index = self.data.test.spread_sample(settings.limit)
         self.test = self.data.test[self.index].to(self.device)
@@ -76,10 +86,25 @@ class Experiment:
             self._check(name)
 
     def run(self) -> Results:
-        settings = self.settings
+        settings, results = self.settings, self.open(_LAYOUT)
+        for fields, eps, model in self.models(results):
+            for variant, methods in self._variants(model):
+                certifiers = settings.certifier or [default_certifier(model, settings.norm)]
+                for outcome in evaluate(
+                    variant, self.test, settings.norm, eps, certifiers, methods, fields["seed"]
+                ):
+                    results.add(fields, outcome, self.index, self.test.y)
+            results.publish()
+        return results
+
+    def open(self, layout: Layout) -> Results:
         rules = self.reasoner.kb.text if self.reasoner else None
-        run = describe_run(settings, self.data, rules, self.device)
-        results = Results(settings.out, run, _LAYOUT)
+        run = describe_run(self.settings, self.data, rules, self.device)
+        return Results(self.settings.out, run, layout)
+
+    def models(self, results: Results) -> Iterator[tuple[tables.Row, float, Classifier]]:
+        """Each model that has no rows yet, with its rows' fields and its budget."""
+        settings = self.settings
         cells = list(itertools.product(settings.backend, settings.eps, settings.seed))
         for name, eps, seed in cells:
             if any((r["backend"], r["eps"], r["seed"]) == (name, eps, seed) for r in results.rows):
@@ -94,14 +119,7 @@ class Experiment:
             model = storage.load(path, self.device)  # what is certified is what was stored
             fields = {"backend": name, "seed": seed, "model": path.name}
             fields |= {key: model.settings.get(key) for key in ("train_seconds", "epochs")}
-            for variant, methods in self._variants(model):
-                certifiers = settings.certifier or [default_certifier(model, settings.norm)]
-                for outcome in evaluate(
-                    variant, self.test, settings.norm, eps, certifiers, methods, seed
-                ):
-                    results.add(fields, outcome, self.index, self.test.y)
-            results.publish()
-        return results
+            yield fields, eps, model
 
     def _variants(self, model: Classifier) -> list[tuple[Classifier, list[Any]]]:
         """Each way of deciding, with its bounds' methods."""
@@ -114,7 +132,9 @@ class Experiment:
         task = training.task_for(
             self.data, self.reasoner, self.settings.norm, eps, self.settings.preset
         )
-        return backends.create(name, task).to(self.device), self.data, self.reasoner
+        create, cuts = functools.partial(backends.create, name), self.settings.regions
+        backend = Grid(create, task, cuts) if cuts else create(task)
+        return backend.to(self.device), self.data, self.reasoner
 
     def _train(self, name: str, eps: float, seed: int) -> Classifier:
         torch.manual_seed(seed)
@@ -122,6 +142,7 @@ class Experiment:
             *self._backend(name, eps),
             epochs=self.settings.epochs,
             seconds=self.settings.seconds,
+            learn_weights=self.settings.learn_weights,
             label=f"train {name}, eps {show_budget(eps)}",
         )
         model.settings |= {"backend": name, "seed": seed}

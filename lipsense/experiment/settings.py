@@ -36,6 +36,9 @@ class Settings(Options):
     eps: Sequence[float] = ()
     reasoning: Sequence[str] = ()
     seconds: float | None = None
+    regions: tuple[int, ...] | None = None
+    decision: str | None = None
+    learn_weights: bool = False
 
 
 def budget(text: str) -> float:
@@ -66,6 +69,10 @@ def positive(text: str) -> float:
 def count(text: str) -> int:
     positive(text)
     return int(text)
+
+
+def grid(text: str) -> tuple[int, ...]:
+    return tuple(map(count, text.lower().split("x")))
 
 
 _OPTIONS: dict[str, dict[str, Any]] = {
@@ -114,10 +121,8 @@ def shared_parser(description: str | None, **helps: str | None) -> argparse.Argu
     return parser
 
 
-def parse_settings(norm: str, description: str | None, argv: Sequence[str] | None) -> Settings:
-    parser = shared_parser(description)
-    add = parser.add_argument
-    add(
+def add_budgets(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
         "--eps",
         nargs="+",
         type=budget,
@@ -125,6 +130,11 @@ def parse_settings(norm: str, description: str | None, argv: Sequence[str] | Non
         help="budgets such as 0.1 or 8/255, for pixels in [0, 1] "
         "(default: 0.1, or the checkpoint's)",
     )
+
+
+def parse_settings(norm: str, description: str | None, argv: Sequence[str] | None) -> Settings:
+    add_budgets(parser := shared_parser(description))
+    add = parser.add_argument
     add(
         "--reasoning",
         nargs="+",
@@ -132,6 +142,13 @@ def parse_settings(norm: str, description: str | None, argv: Sequence[str] | Non
         help="the rows to report (default: all that are affordable)",
     )
     add("--seconds", type=positive, metavar="S", help="train each model for this long")
+    add("--regions", type=grid, metavar="RxC", help="a separate network for each cell of this grid")
+    add(
+        "--decision",
+        choices=["marginal", "world"],
+        help="predict the class with the largest marginal (default), or of the likeliest world",
+    )
+    add("--learn-weights", action="store_true", help="train the soft rules' weights too")
     settings = Settings(norm=norm, **vars(parser.parse_args(argv)))
     if settings.epochs and settings.seconds:
         parser.error("give --epochs or --seconds, not both")

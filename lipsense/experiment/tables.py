@@ -62,18 +62,21 @@ def summary(values: Iterable[float | None], factor: float, decimals: int) -> str
     return f"{statistics.mean(known):.{decimals}f}{spread}"
 
 
-def accuracies(rows: Sequence[Row]) -> Table:
+def accuracies(
+    rows: Sequence[Row], keys: Sequence[str] = KEYS, **more: tuple[str, float, int]
+) -> Table:
+    """`more` adds fields, each with its heading, factor and decimals."""
     lines = []
-    for group in grouped(rows, KEYS):
+    for group in grouped(rows, keys):
         row = group[0]
-        line = {key: str(row[key] or "none") for key in (*KEYS, "samples")}
+        line = {key: "none" if row[key] is None else str(row[key]) for key in (*keys, "samples")}
         line["eps"] = show_budget(row["eps"])
-        if row["confidence"]:
+        if row["confidence"] and "certifier" in line:
             line["certifier"] += f" ({100 * row['confidence']:.12g}%)"
-        for name, (heading, factor, decimals) in _MEASURES.items():
+        for name, (heading, factor, decimals) in (_MEASURES | more).items():
             line[heading] = summary((r[name] for r in group), factor, decimals)
         lines.append(line)
-    return Table(lines, words=4)
+    return Table(lines, words=len(keys) - 1)
 
 
 def as_csv(headings: Sequence[str], lines: Iterable[Sequence[Any]]) -> str:

@@ -4,6 +4,7 @@ from lipsense.layers.affine import Affine
 from lipsense.layers.distance import LinfDistance, SortNetLayer
 from lipsense.layers.groupsort import GroupSort, MaxMin
 from lipsense.layers.linear import AOLConv2d, OrthogonalConv2d, OrthogonalLinear, RowL1Linear
+from lipsense.layers.regions import Regions
 from lipsense.layers.residual import Residual
 from lipsense.layers.smoothed import Smoothed
 
@@ -15,6 +16,7 @@ __all__ = [
     "MaxMin",
     "OrthogonalConv2d",
     "OrthogonalLinear",
+    "Regions",
     "Residual",
     "RowL1Linear",
     "Smoothed",

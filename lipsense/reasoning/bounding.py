@@ -16,6 +16,7 @@ from lipsense.reasoning.tree import JunctionTree, as_array
 AFFORDABLE_COST = 1 << 17
 MAX_EXACT_COST = 1 << 28
 _WHOLE_TREE_COST = 1 << 16  # in one Lagrangian step of every odds
+_LAGRANGIAN_PASSES = 400  # over all rows, for bounds through messages
 Pair = tuple[Event, Event]
 
 
@@ -44,7 +45,8 @@ class Bounder:
         return cost
 
     def best_method(self, pairs: Sequence[Pair]) -> str:
-        return "exact" if self.exact_cost(pairs) <= AFFORDABLE_COST else "lagrangian"
+        limit = min(max(AFFORDABLE_COST, _LAGRANGIAN_PASSES * self.tree.rows), MAX_EXACT_COST)
+        return "exact" if self.exact_cost(pairs) <= limit else "lagrangian"
 
     def lower_bounds(
         self, pairs: Sequence[Pair], lower: Tensor, upper: Tensor, method: Method
@@ -59,10 +61,9 @@ class Bounder:
         extra = (0, 0), (0, len(tree.owner) - tree.atoms)
         low, high = (np.pad(as_array(end), extra) for end in (lower, upper))
         local = self._locals(pairs) if spreader.lossless or not exact else [None] * len(pairs)
-        shared = spreader.spread(low, high, method) if any(local) else ()
-        also_whole = not spreader.lossless and (
-            method.branches or len(pairs) * tree.rows <= _WHOLE_TREE_COST
-        )
+        shared = spreader.spread(low, high, method) if any(local) else (low, high)
+        cheap = len(tree.tables) > 1 and len(pairs) * tree.rows <= _WHOLE_TREE_COST
+        also_whole = not exact and (cheap or (method.branches and not spreader.lossless))
         found = np.full((len(pairs), len(low)), -np.inf)
         for best, pair, odds in zip(found, pairs, local, strict=True):
             if odds:

@@ -91,7 +91,7 @@ def distribute(c: Circuit, share: Array, flow: Array) -> None:
 
 @compiled
 def forward(c: Circuit, hard: bool, z: Array, totals: Array, flows: Array) -> None:
-    """The root for each row of z, and the probabilities of as many inputs as `flows` has room for."""
+    """The root for each row of z, and the probabilities of the inputs that `flows` has room for."""
     value, share = np.empty(z.shape[1] + len(c.first) - 1), np.empty(len(c.score))
     for sample in range(len(z)):
         for index in range(z.shape[1]):

@@ -74,7 +74,10 @@ class _Compiler:
             tied = bag.variables
             hard = [r for v in tied for r, scope in first[v] if r.weight is None and scope <= tied]
             layout = self.space.allowed(tied, hard, room, room)
-            if layout is None or (room := room - len(layout[1]) * (len(tied) + len(bag.children))) < 0:
+            if (
+                layout is None
+                or (room := room - len(layout[1]) * (len(tied) + len(bag.children))) < 0
+            ):
                 raise self.refusal(tied)
             found[bag] = layout, [rule for variable in bag.owned for rule, _ in first[variable]]
         return found
@@ -113,7 +116,7 @@ def compile_tree(program: Program, source: str) -> JunctionTree:
     known = states[len(program.variables) :]
     fixed = [each[int(not v)] for each, v in zip(known, program.known.values(), strict=True)]
     parents = {child: bag for bag in plan for child in bag.children}
-    tables, upward, slot = [], {}, len(owner)
+    tables, upward, slot = [], dict[Bag, np.ndarray](), len(owner)
     for bag, ((order, rows), rules) in plan.items():
         columns = [states[variable][rows[:, order.index(variable)]] for variable in bag.owned]
         columns += [upward[child] for child in bag.children]

@@ -78,7 +78,9 @@ class Reasoner:
         self._codes = torch.from_numpy(settled[:, kb.columns] > 0).double()
         self._priors = self._totals(self._codes.new_zeros(1, len(kb.sensors)))[0]
         self._bounder = Bounder(kb.tree, kb.columns, self._hard)
-        exhaustive = not kb.tree.possible(~np.isin(np.arange(len(kb.tree.owner)), self._numbers)).any()
+        exhaustive = not kb.tree.possible(
+            ~np.isin(np.arange(len(kb.tree.owner)), self._numbers)
+        ).any()
         exclusive = ((settled[:, self._numbers] >= 0).sum(1) == 1).all()
         self.partitions = exhaustive and bool(exclusive)  # every world has exactly one class
 
@@ -144,7 +146,7 @@ class Reasoner:
             lower, upper = (self.interface.readings(end.where(usable, 0)) for end in bounds.box())
             bound = self._masked_margins if self.interface.mask else self._faulty_margins
             size = size.new_tensor(self.interface.limit)
-            margins = bound(lower, upper, y, method, min(faults, len(self.kb.sensors)))
+            margins = bound(lower, upper, y, method, min(int(faults), len(self.kb.sensors)))
         return (margins - self.kb.rounding(size)).where(usable, torch.nan)
 
     def _totals(self, logits: Tensor, weights: Tensor | None = None) -> Tensor:

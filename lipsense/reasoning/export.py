@@ -26,7 +26,7 @@ def markov_network(program: Program, logits: list[float]) -> Any:
         raise InputError("exporting needs pgmpy: pip install pgmpy") from None
 
     space, variables = Assignments(program), program.variables
-    scores = {
+    scores: dict[tuple[int, ...], Any] = {
         (number,): np.array([logits[atom] for atom in variable.atoms] + [0.0] * variable.optional)
         for number, variable in enumerate(variables)
     }
@@ -36,8 +36,8 @@ def markov_network(program: Program, logits: list[float]) -> Any:
             raise InputError(f"a formula would need a pgmpy factor of over {MAX_FACTOR} entries")
         rows = np.indices(shape, np.int32).reshape(len(scope), -1).T
         holds = rule.formula.truth(space.reader(scope, rows)) == TRUE
-        gain = (0, -np.inf) if rule.weight is None else (program.weights[rule.weight], 0)
-        scores[scope] = scores.get(scope, 0) + np.where(holds, *gain)
+        gain, loss = (0, -np.inf) if rule.weight is None else (program.weights[rule.weight], 0)
+        scores[scope] = scores.get(scope, 0) + np.where(holds, gain, loss)
     states: dict[str, list[object]] = {}
     for variable in variables:
         atoms: list[object] = [program.atoms[atom] for atom in variable.atoms]

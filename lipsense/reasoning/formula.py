@@ -84,7 +84,7 @@ class Variable:
 
 @dataclass(frozen=True)
 class Program:
-    """Every atom is either `known` from the evidence, or in one variable. Rules hold no known one."""
+    """Each atom is `known` from the evidence, or in one variable. Rules hold no known one."""
 
     atoms: list[str]
     known: dict[int, bool]

@@ -5,7 +5,7 @@ import math
 import re
 from collections.abc import Iterator, Sequence
 
-from lark import Token, Tree
+from lark import Token
 
 from lipsense.errors import InputError
 from lipsense.reasoning.formula import (
@@ -19,13 +19,13 @@ from lipsense.reasoning.formula import (
     negated,
 )
 from lipsense.reasoning.signature import Signature
-from lipsense.reasoning.syntax import Source, is_variable, spelled, subtrees, terms, unquoted
+from lipsense.reasoning.syntax import Node, Source, is_variable, spelled, subtrees, terms, unquoted
 
 MAX_LITERALS = 2_000_000
 Names = dict[str, str]  # by variable: its type, or its constant
 
 
-def _binder(node: Tree) -> tuple[str, list[str]]:
+def _binder(node: Node) -> tuple[str, list[str]]:
     """A quantifier's connective and variables."""
     word, *names = re.findall(r"\w+", node.children[0])
     return "and" if word.lower() == "forall" else "or", names
@@ -34,7 +34,7 @@ def _binder(node: Tree) -> tuple[str, list[str]]:
 class _Template:
     """One formula of the file. Each grounding of its free variables is a rule."""
 
-    def __init__(self, source: Source, statement: Tree, signature: Signature) -> None:
+    def __init__(self, source: Source, statement: Node, signature: Signature) -> None:
         self.source, self.statement, self.signature = source, statement, signature
         self.body = statement.children[-1]
         while self.body.data == "quantified" and _binder(self.body)[0] == "and":
@@ -57,7 +57,7 @@ class _Template:
         for names in self._choices(self.free):
             yield names, self._ground(self.body, names, known)
 
-    def _types(self, node: Tree) -> Names:
+    def _types(self, node: Node) -> Names:
         """The free variables. One that is only compared has the type ""."""
         if node.data == "equality":
             return {str(term): "" for term in node.children[::2] if is_variable(term)}
@@ -82,7 +82,7 @@ class _Template:
             self._bound[id(node)] = bound
         return types
 
-    def _size(self, node: Tree, types: Names) -> int:
+    def _size(self, node: Node, types: Names) -> int:
         if node.data == "equality":
             kinds = {types[term] for term in node.children[::2] if is_variable(term)}
             for term in (term for term in node.children[::2] if not is_variable(term)):
@@ -100,7 +100,7 @@ class _Template:
         for constants in itertools.product(*(self.signature.domains[k] for k in types.values())):
             yield dict(zip(types, constants, strict=True))
 
-    def _ground(self, node: Tree, names: Names, known: dict[int, bool]) -> Ground:
+    def _ground(self, node: Node, names: Names, known: dict[int, bool]) -> Ground:
         def constant(term: Token) -> str:
             return names[term] if is_variable(term) else unquoted(term)
 
@@ -130,7 +130,9 @@ def _facts(evidence: Source, signature: Signature, closed: Sequence[str]) -> dic
         sign, atom = fact.children
         degree = {None: 1, "!": 0, "?": None}[sign] if sign in (None, "!", "?") else float(sign)
         if degree not in (0, 1, None):
-            raise evidence.error(fact, "soft evidence is not supported; give it as a sensor's logit")
+            raise evidence.error(
+                fact, "soft evidence is not supported; give it as a sensor's logit"
+            )
         number = signature.number(atom.children[0], [unquoted(term) for term in terms(atom)])
         if stated.setdefault(number, None if degree is None else bool(degree)) != degree:
             raise evidence.error(fact, "it contradicts an earlier line")

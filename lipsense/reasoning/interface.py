@@ -34,7 +34,9 @@ class Interface:
         if not (0 <= self.floor <= 1 and (self.threshold is None or 0 < self.threshold < 1)):
             raise InputError("the interface's threshold and floor must be probabilities")
         if self.mask and not (self.threshold and self.floor):
-            raise InputError("masking needs Boolean sensors and flags: give a threshold and a floor")
+            raise InputError(
+                "masking needs Boolean sensors and flags: give a threshold and a floor"
+            )
 
     def readings(self, logits: Tensor) -> Tensor:
         """Rises with each logit. A Boolean reading lends an attack the logit's gradient."""

@@ -146,7 +146,9 @@ class KnowledgeBase:
         the exact bounds as `branches` grows. The default is the tightest that is affordable.
         """
         lower, upper, slack = self._checked_box(lower, upper)
-        asked = np.array([self.index(a) for a in _listed(self.atoms if atoms is None else atoms)], int)
+        asked = np.array(
+            [self.index(a) for a in _listed(self.atoms if atoms is None else atoms)], int
+        )
         settled = self.tree.settled()[asked]
         pairs: list[Pair] = [
             ((atom, value), (atom, not value))
@@ -157,7 +159,10 @@ class KnowledgeBase:
         odds = self._bounder.lower_bounds(pairs, lower, upper, chosen) - slack[:, None]
         low = torch.from_numpy(settled > 0).to(lower).repeat(len(lower), 1)
         high, spare = low.clone(), self._depth * 2.0**-50  # summing probabilities rounds too
-        low[:, settled == 0], high[:, settled == 0] = odds[:, ::2].sigmoid(), (-odds[:, 1::2]).sigmoid()
+        low[:, settled == 0], high[:, settled == 0] = (
+            odds[:, ::2].sigmoid(),
+            (-odds[:, 1::2]).sigmoid(),
+        )
         high[:, settled == 0] += 1e-300
         result = Bounds((low * (1 - spare), (high * (1 + spare)).clamp_max(1)))
         result.method = str(chosen)

@@ -73,7 +73,7 @@ class Odds:
         if method.name == "exact" or not len(free):
             over_samples(odds_kernels.corners, self.exact_cost, fixed, *ends, out)
         else:
-            branches = min(method.branches, 2 ** len(free) - 1)
+            branches = min(int(method.branches), 2 ** len(free) - 1)
             work = 40 * rows * (1 + 2 * branches)
             over_samples(odds_kernels.lagrangian, work, (*fixed, branches), *ends, out)
             slack *= 1 + widths.sum(1)  # the tangent's slope is rounded too

@@ -36,7 +36,9 @@ class Propagation:
         self._varies = np.pad(sensed, (0, 2 * self._down))
         alive = used_by_worlds(tree.circuit, tree.everything)[1]
         cuts = np.cumsum([len(table.keys) for table in tree.tables])[:-1]
-        parts = zip(tree.tables, *(np.split(v, cuts) for v in (alive, tree.circuit.score)), strict=True)
+        parts = zip(
+            tree.tables, *(np.split(v, cuts) for v in (alive, tree.circuit.score)), strict=True
+        )
         self._tables: list[_Local] = []
         self._reader = np.full(len(self._varies), -1)  # the table that has each column
         for table, kept, score in parts:
@@ -62,7 +64,9 @@ class Propagation:
         """In order: the column to fill, the table to read, and the odds for each of its ends."""
         upward = [([key + self._down for key in keys], keys) for keys in self._keys]
         downward = [(written, read) for read, written in reversed(upward)]
-        return [step for read, written in upward + downward for step in self._message(read, written)]
+        return [
+            step for read, written in upward + downward for step in self._message(read, written)
+        ]
 
     def spread(self, lower: Array, upper: Array, method: Method) -> tuple[Array, Array]:
         """The shared box, from one over the tree's inputs."""
@@ -79,7 +83,9 @@ class Propagation:
     def columns(self, atom: int) -> Array:
         return self._tables[self._reader[atom]].columns
 
-    def _message(self, read: list[int], written: list[int]) -> Iterator[tuple[int, int, Odds, Odds]]:
+    def _message(
+        self, read: list[int], written: list[int]
+    ) -> Iterator[tuple[int, int, Odds, Odds]]:
         for state, column in zip(read[1:], written[1:], strict=True):
             events = (state, True), (read[0], True)
             rise, fall = self._local_odds(*events, read), self._local_odds(*events[::-1], read)

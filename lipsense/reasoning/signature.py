@@ -5,10 +5,18 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from lark import Token, Tree
+from lark import Token
 
 from lipsense.errors import InputError
-from lipsense.reasoning.syntax import Source, atom_name, is_variable, subtrees, terms, unquoted
+from lipsense.reasoning.syntax import (
+    Node,
+    Source,
+    atom_name,
+    is_variable,
+    subtrees,
+    terms,
+    unquoted,
+)
 
 MAX_ATOMS = 100_000
 
@@ -19,10 +27,10 @@ class Predicate:
 
     types: tuple[str, ...]
     marks: tuple[str, ...]
-    declaration: Tree
+    declaration: Node
 
 
-def _members(source: Source, domain: Tree) -> list[str]:
+def _members(source: Source, domain: Node) -> list[str]:
     members = domain.children[1:]
     if "..." not in members:
         return [unquoted(member) for member in members]
@@ -73,7 +81,7 @@ class Signature:
                 cause = f"the rules have more than {MAX_ATOMS} ground atoms"
                 raise rules.error(predicate.declaration, cause)
 
-    def typed(self, source: Source, atom: Tree) -> list[tuple[str, Token]]:
+    def typed(self, source: Source, atom: Node) -> list[tuple[str, Token]]:
         """Each of the atom's terms, after its type."""
         name, given = str(atom.children[0]), terms(atom)
         if name not in self.predicates:
@@ -101,7 +109,7 @@ class Signature:
         for constant in constants:
             domain.setdefault(constant, len(domain))
 
-    def _declare(self, rules: Source, statement: Tree) -> None:
+    def _declare(self, rules: Source, statement: Node) -> None:
         atom = statement.children[0]
         if atom.data == "atom":
             marks = tuple(str(argument.children[1] or "") for argument in subtrees(atom))

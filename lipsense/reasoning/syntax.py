@@ -6,9 +6,10 @@ import operator
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any, cast
 
 import lark
-from lark import Token, Tree
+from lark import Token
 
 from lipsense.errors import InputError
 
@@ -42,12 +43,27 @@ _OPERATIONS: dict[tuple[str, int], Callable[..., float]] = {
 }
 
 
+class Node(lark.Tree[Any]):
+    """`data` names a rule of the grammar, which says what the children are."""
+
+    children: list[Any]
+
+
 @functools.cache
 def _grammar() -> lark.Lark:
     starts = ["rules", "evidence", "atom"]
     return lark.Lark.open(
-        "alchemy.lark", rel_to=__file__, parser="lalr", start=starts, propagate_positions=True
+        "alchemy.lark",
+        rel_to=__file__,
+        parser="lalr",
+        start=starts,
+        propagate_positions=True,
+        tree_class=Node,
     )
+
+
+def _parse(text: str, start: str) -> Node:
+    return cast(Node, _grammar().parse(text, start=start))
 
 
 def spelled(constant: str) -> str:
@@ -63,13 +79,13 @@ def atom_name(predicate: str, constants: tuple[str, ...]) -> str:
 def split_atom(text: str) -> tuple[str, tuple[str, ...]]:
     """The predicate and constants of an atom such as `Friends(Ann, Bob)`."""
     try:
-        atom = _grammar().parse(text, start="atom")
+        atom = _parse(text, "atom")
     except lark.UnexpectedInput:
         raise InputError(f"{text!r} is not an atom such as Is(A0)") from None
     return str(atom.children[0]), tuple(map(unquoted, terms(atom)))
 
 
-def terms(atom: Tree) -> list[Token]:
+def terms(atom: Node) -> list[Token]:
     return [argument.children[0] for argument in atom.children[1:]]
 
 
@@ -81,11 +97,11 @@ def is_variable(term: Token) -> bool:
     return term[0].islower()
 
 
-def subtrees(node: Tree) -> list[Tree]:
-    return [child for child in node.children if isinstance(child, Tree)]
+def subtrees(node: Node) -> list[Node]:
+    return [child for child in node.children if isinstance(child, Node)]
 
 
-def _value(node: Tree) -> float:
+def _value(node: Node) -> float:
     symbol = next(str(child) for child in node.children if isinstance(child, Token))
     operands = [_value(child) for child in subtrees(node)]
     return _OPERATIONS[symbol, len(operands)](*operands) if operands else float(symbol)
@@ -97,7 +113,7 @@ class Source:
 
     text: str
     name: str
-    statements: list[Tree]
+    statements: list[Node]
 
     @classmethod
     def parse(cls, text: str, name: str, kind: str) -> "Source":
@@ -106,7 +122,7 @@ class Source:
             raise InputError(f"{name} is longer than {MAX_CHARACTERS} characters")
         text = re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff"))
         try:
-            source = cls(text, name, subtrees(_grammar().parse(text, start=kind)))
+            source = cls(text, name, subtrees(_parse(text, kind)))
         except lark.UnexpectedInput as error:
             line = text.split("\n")[error.line - 1].split("//")[0][:1000]
             cause = f"cannot read {line.strip()[:80]!r} from column {error.column}"
@@ -123,10 +139,10 @@ class Source:
                 raise source.error(statement, f"the formula is nested more than {MAX_DEPTH} deep")
         return source
 
-    def error(self, node: Tree, cause: str) -> InputError:
+    def error(self, node: Node, cause: str) -> InputError:
         return InputError(f"{self.name}, line {node.meta.line}: {cause}")
 
-    def of_kind(self, *kinds: str) -> list[Tree]:
+    def of_kind(self, *kinds: str) -> list[Node]:
         return [statement for statement in self.statements if statement.data in kinds]
 
     @property
@@ -142,7 +158,7 @@ class Source:
             done = soft.children[0].meta.end_pos
         return "".join(pieces) + self.text[done:]
 
-    def _weight(self, node: Tree) -> float:
+    def _weight(self, node: Node) -> float:
         try:
             weight = _value(node.children[0])
         except (ArithmeticError, ValueError):

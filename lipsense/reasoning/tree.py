@@ -84,7 +84,7 @@ class JunctionTree:
         return circuit.settled(self.circuit, self.owner, chosen)[: self.atoms]
 
     def agreeing(self, observed: Tensor) -> Array:
-        """[batch, inputs]: the worlds that agree with [batch, atoms] of 1, 0 and NaN for unknown."""
+        """[batch, inputs]: the worlds that agree with [batch, atoms] of 1, 0 and NaN."""
         seen = self._padded(as_array(observed), np.nan)
         true = np.zeros((len(seen), self.owner.max() + 1), int)
         samples, atoms = (seen == 1).nonzero()

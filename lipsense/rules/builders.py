@@ -1,4 +1,4 @@
-"""Rule text for the common cases. Join the pieces with `+`, and pass them to `KnowledgeBase.parse`."""
+"""Rule text for the common cases. Pieces join with `+`."""
 
 import itertools
 import math
@@ -42,7 +42,9 @@ def class_attributes(table: Mapping[Any, Iterable[object]], weight: float | None
     holders: dict[object, list[str]] = {}
     for label, attributes in table.items():
         if isinstance(attributes, str):
-            raise InputError(f"the attributes of {label} must be a list, not the text {attributes!r}")
+            raise InputError(
+                f"the attributes of {label} must be a list, not the text {attributes!r}"
+            )
         for attribute in attributes:
             holders.setdefault(attribute, []).append(f"Class({_constant(label)})")
     links = (_means(f"Has({_constant(a)})", members, weight) for a, members in holders.items())
@@ -77,11 +79,16 @@ def table_factor(variables: Sequence[str | Sequence[str]], values: Any) -> str:
     """
     states = []
     for variable in variables:
-        atoms = [atom_name(*split_atom(a)) for a in ([variable] if isinstance(variable, str) else variable)]
+        atoms = [
+            atom_name(*split_atom(a))
+            for a in ([variable] if isinstance(variable, str) else variable)
+        ]
         states.append([f"!{atoms[0]}", atoms[0]] if isinstance(variable, str) else atoms)
     shape, table = tuple(map(len, states)), np.asarray(values, float)
     if not states or table.shape not in (shape, (math.prod(shape),)) or table.size > MAX_ENTRIES:
-        raise InputError(f"the table must have the shape {shape}, and at most {MAX_ENTRIES} entries")
+        raise InputError(
+            f"the table must have the shape {shape}, and at most {MAX_ENTRIES} entries"
+        )
     if not (np.isfinite(table) & (table >= 0)).all():
         raise InputError("a table's entries must be finite and not negative")
     cells = zip(map(" ^ ".join, itertools.product(*states)), table.flat, strict=True)

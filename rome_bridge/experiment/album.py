@@ -1,7 +1,5 @@
 """Runs `rome_figures.py`: measures each figure once, and writes its data and its plot."""
 
-import csv
-import math
 from pathlib import Path
 
 import torch
@@ -11,7 +9,8 @@ from lipsense.errors import InputError
 from lipsense.experiment import results
 from lipsense.experiment.panels import draw, points
 from lipsense.experiment.tables import Row, rows_as_csv
-from lipsense.files import read_text, write_atomically
+from lipsense.files import write_atomically
+from lipsense.spreadsheet import Sheet
 from rome_bridge.experiment import sheets
 from rome_bridge.experiment.figures import ACCURACY, FIGURES, Study
 from rome_bridge.experiment.scenario import Scenario
@@ -26,26 +25,16 @@ _BESIDE = {  # a curve's column in the authors' file: the figure and series that
 
 def read_reference(path: Path) -> list[Row]:
     """Accuracies as fractions, by `psr_db`. A line whose PSR is `clean` is skipped."""
-    rows: list[Row] = []
-    reader = csv.DictReader(read_text(path).splitlines(), skipinitialspace=True)
-    reader.fieldnames = [name.strip().lower() for name in reader.fieldnames or ()]
-    if "psr_db" not in reader.fieldnames or not set(_BESIDE) & set(reader.fieldnames):
+    sheet = Sheet.read(path, str.lower)
+    if "psr_db" not in sheet.headings or not set(_BESIDE) & set(sheet.headings):
         raise InputError(f"{path} needs the column psr_db, and one of {', '.join(_BESIDE)}")
-    for line in reader:
-        if (power := (line["psr_db"] or "").strip().lower()) in ("clean", ""):
-            continue
-        for name in (name for name in _BESIDE if name in line):
-            try:
-                psr_db, accuracy = float(power), float(line[name])
-            except (TypeError, ValueError):
-                psr_db = accuracy = math.nan
-            if not (math.isfinite(psr_db) and 0 <= accuracy <= 1):
-                raise InputError(
-                    f"{path}, line {reader.line_num}: {name} needs a PSR and a fraction"
-                )
-            rows += points(
-                name.replace("_", " "), ACCURACY, "published", [psr_db], [100 * accuracy]
-            )
+    sheet.lines = {n: line for n, line in sheet.lines.items() if line["psr_db"].lower() != "clean"}
+    rows: list[Row] = []
+    for name in (name for name in _BESIDE if name in sheet.headings):
+        percents = [100 * accuracy for accuracy in sheet.numbers(name, 0, 1)]
+        rows += points(
+            name.replace("_", " "), ACCURACY, "published", sheet.numbers("psr_db"), percents
+        )
     return rows
 
 

@@ -10,13 +10,14 @@ import math
 import torch
 from torch import Tensor
 
+from lipsense.margins import probability_margins
 from lipsense.model import Classifier
 from lipsense.search import holds
 from rome_bridge.certification import Proof, Prover
 from rome_bridge.ensemble import Ensemble
 from rome_bridge.levels import GRID
 from rome_bridge.training.lesson import Lesson
-from rome_bridge.voting import probability_margins, vote_margins, weight_bounds
+from rome_bridge.voting import vote_margins, weight_bounds
 
 _SAMPLES = 1000
 _RESERVES = (0.0, 0.3, 0.55, 0.75)

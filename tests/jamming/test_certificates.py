@@ -13,6 +13,7 @@ import lipsense
 import rome_bridge
 from lipsense import InputError, layers
 from lipsense.attack import search
+from lipsense.margins import probability_margins
 from lipsense.reasoning.decision import Reasoner
 from rome_bridge import Channel, Ensemble, Reception, certification, certify
 from rome_bridge.channel import as_symbols, normalise_power
@@ -20,7 +21,7 @@ from rome_bridge.detector import PowerDetector
 from rome_bridge.networks import Baseline, Encoder, ResNet
 from rome_bridge.threat import threat_named
 from rome_bridge.training.transmitters import codeword_control
-from rome_bridge.voting import probability_margins, weight_bounds, worst_mean
+from rome_bridge.voting import weight_bounds, worst_mean
 
 SHAPE = (2, 2, 2)
 

@@ -39,11 +39,11 @@ class Network:
         symbol = self.rng.choice(list(CONNECTIVES))
         return f"({a} {symbol} {b})", CONNECTIVES[symbol](left, right)
 
+    def scores(self, logits):
+        return self.score + logits @ self.worlds[:, : self.sensors].double().T
+
     def marginals(self, logits):
-        bits = self.worlds.double()
-        return (
-            (self.score + logits @ bits[:, : self.sensors].T).softmax(-1).matmul(bits).clamp_max(1)
-        )
+        return self.scores(logits).softmax(-1).matmul(self.worlds.double()).clamp_max(1)
 
     def box(self):
         centre = 2 * torch.randn(3, self.sensors, dtype=torch.float64)
@@ -51,17 +51,20 @@ class Network:
         return centre - reach, centre + reach
 
     def over_box(self, lower, upper):
-        """Marginals [points, batch, atoms] at every corner, and at points inside."""
+        return self.marginals(self.points(lower, upper))
+
+    def points(self, lower, upper):
+        """[points, batch, sensors]: every corner, and points inside."""
         corners = torch.tensor(list(itertools.product([0.0, 1.0], repeat=self.sensors)))
         shares = torch.cat([corners, torch.rand(20, self.sensors)]).double()[:, None]
-        return self.marginals(torch.lerp(lower, upper, shares))
+        return torch.lerp(lower, upper, shares)
 
 
-@pytest.fixture(params=range(12))
+@pytest.fixture(params=range(15))
 def network(request, monkeypatch):
-    """Even seeds fit one table of worlds. Odd ones need a junction tree."""
-    atoms, local = (13, 3) if request.param % 2 else (6, 6)
-    monkeypatch.setattr(compiler, "FEW_WORLDS", 1 if request.param % 2 else 256)
+    """In turn: one table of worlds, a chain, and a tree with wider messages."""
+    atoms, local = [(6, 6), (9, 2), (12, 3)][request.param % 3]
+    monkeypatch.setattr(compiler, "FEW_WORLDS", 1 if request.param % 3 else 256)
     made = Network(request.param, atoms, sensors=5, local=local)
-    assert (len(made.kb.tree.tables) > 1) == bool(request.param % 2)
+    assert (len(made.kb.tree.tables) > 1) == bool(request.param % 3)
     return made

@@ -6,8 +6,9 @@ import torch
 from torch.testing import assert_close
 
 from lipsense import Classifier, InputError, KnowledgeBase
+from lipsense.reasoning import circuit
 from lipsense.reasoning.decision import Reasoner
-from lipsense.reasoning.odds import Odds
+from lipsense.reasoning.odds import METHODS, Method, Odds
 from lipsense.rules import reasoner_for
 from lipsense.specification import Box
 
@@ -39,27 +40,98 @@ def test_lagrangian_bounds_enclose_enumeration(network):
     assert encloses(network, "lagrangian")
 
 
-def test_the_enclosure_test_catches_a_bound_taken_at_the_centre(network, monkeypatch):
-    def broken(self, lower, upper):
-        return self.a.log_partition((lower + upper) / 2) - self.b.log_partition((lower + upper) / 2)
+def test_branching_closes_in_on_the_exact_bounds(network):
+    box = network.box()
+    found = [network.kb.bounds(*box, "lagrangian", branches=n) for n in (0, 2, 6, 2000)]
+    exact = network.kb.bounds(*box)
+    assert (exact.method, found[1].method) == ("exact", "lagrangian, 2 branches")
+    for low, high in found:
+        assert ((low <= exact[0] + 1e-9) & (exact[1] <= high + 1e-9)).all()
+    assert_close(tuple(found[-1]), tuple(exact), atol=1e-7, rtol=0)
 
-    monkeypatch.setattr(Odds, "_lagrangian", broken)
-    network.kb.sensed[:] = True
-    monkeypatch.setattr(Odds, "_direction", torch.zeros(len(network.kb.atoms)))
+
+def test_the_enclosure_test_catches_a_bound_taken_at_the_centre(network, monkeypatch):
+    sound = Odds.lower_bound
+
+    def broken(self, lower, upper, method):
+        return sound(self, (lower + upper) / 2, (lower + upper) / 2, method)
+
+    monkeypatch.setattr(Odds, "lower_bound", broken)
     assert not encloses(network, "lagrangian")
 
 
-def test_class_margins_match_enumeration(network):
-    open_atoms = (network.kb.tree.settled == 0).nonzero()[:3, 0].tolist()
-    reasoner = Reasoner(network.kb, [network.kb.atoms[atom] for atom in open_atoms])
+@pytest.mark.parametrize("decision", ["marginal", "world"])
+def test_class_margins_match_enumeration(network, decision):
+    open_atoms = (network.kb.tree.settled() == 0).nonzero()[0][:3].tolist()
+    reasoner = Reasoner(network.kb, [network.kb.atoms[atom] for atom in open_atoms], decision)
     lower, upper = network.box()
-    scores = network.over_box(lower, upper)[..., open_atoms].log()
+    worlds = network.scores(network.points(lower, upper)).log_softmax(-1)
+    held = worlds[..., None].where(network.worlds[:, open_atoms], -torch.inf)
+    scores = held.logsumexp(2) if decision == "marginal" else held.amax(2)
     assert_close(reasoner.scores(lower), scores[0])
     least = (scores[..., :1] - scores[..., 1:]).amin(0)
-    exact, lagrangian = (reasoner.margins(Box(lower, upper), 0, m) for m in ("exact", "lagrangian"))
+    exact, lagrangian = (reasoner.margins(Box(lower, upper), 0, Method(m)) for m in METHODS)
     assert_close(exact, least, atol=1e-8, rtol=0)
     assert (exact < least).all()
     assert (lagrangian < least).all()
+
+
+def test_the_most_probable_world_and_its_margin_match_enumeration(network):
+    centre = 3 * torch.randn(12, 5, dtype=torch.float64)
+    reach = torch.rand_like(centre) * torch.logspace(-3, 0.5, 12)[:, None]
+    world = network.kb.most_probable(centre)
+    own = (network.worlds == world[:, None]).all(2)
+    assert_close(network.scores(centre)[own], network.scores(centre).amax(1))
+    scores = network.scores(network.points(centre - reach, centre + reach))
+    least = (scores[:, own] - scores.masked_fill(own, -torch.inf).amax(2)).amin(0)
+    found = network.kb.world_margin(world, centre - reach, centre + reach)
+    assert_close(found, least, atol=1e-8, rtol=0)
+    assert (found < least).all()
+
+
+def test_the_likelihood_of_partial_observations_matches_enumeration(network):
+    logits = torch.randn(6, 5, dtype=torch.float64)
+    worlds = network.worlds[network.scores(logits).softmax(1).multinomial(1)[:, 0]]
+    observed = worlds.double().where(torch.rand(worlds.shape) < 0.6, torch.nan)
+    agree = ((network.worlds == observed[:, None]) | observed[:, None].isnan()).all(2)
+    expected = network.scores(logits).log_softmax(1).where(agree, -torch.inf).logsumexp(1)
+    assert_close(network.kb.log_likelihood(observed, logits), expected)
+
+
+def test_gradients_in_the_weights_match_finite_differences(network):
+    logits, weights = torch.randn(2, 5).double(), network.kb.weights.requires_grad_()
+    assert torch.autograd.gradcheck(lambda w: network.kb.marginals(logits, weights=w), weights)
+
+
+def test_threads_change_nothing(network, monkeypatch):
+    box = network.box()
+    alone = network.kb.marginals(box[0]), *network.kb.bounds(*box, "lagrangian")
+    monkeypatch.setattr(circuit, "_WORTH_THREADS", 0)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    assert_close((network.kb.marginals(box[0]), *network.kb.bounds(*box, "lagrangian")), alone)
+
+
+def test_bounds_on_a_long_chain_stay_near_the_exact_ones():
+    rules = [f"A{i}" for i in range(200)] + [f"1.5 A{i} <=> A{i + 1}" for i in range(199)]
+    kb, logits = KnowledgeBase.parse("\n".join(rules)), 2 * torch.randn(3, 200).double()
+    low, high = kb.bounds(logits - 0.5, logits + 0.5, "lagrangian")
+    # Every link attracts, so each marginal rises with every logit.
+    least, most = kb.marginals(logits - 0.5), kb.marginals(logits + 0.5)
+    assert_close(tuple(kb.bounds(logits - 0.5, logits + 0.5)), (least, most), atol=1e-7, rtol=0)
+    assert ((low <= least) & (most <= high)).all()
+    assert (high - low).sum() < 1.3 * (most - least).sum()
+
+
+def test_costly_work_is_refused():
+    cells = [(row, column) for row in range(30) for column in range(30)]
+    lines = [f"1 On({r},{c}) <=> On({r + d},{c + 1 - d})" for r, c in cells for d in (0, 1)]
+    with pytest.raises(InputError, match="variables together"):
+        KnowledgeBase.parse("\n".join(["On(row, column)", *lines]))
+    ring = [f"A{i}" for i in range(40)] + [f"1 A{i} <=> A{(i + 1) % 40}" for i in range(40)]
+    kb, logits = KnowledgeBase.parse("\n".join(ring)), torch.zeros(1, 40)
+    with pytest.raises(InputError, match="lagrangian"):
+        kb.bounds(logits - 1, logits + 1, "exact")
+    assert kb.bounds(logits, logits + 0.01, atoms="A0").method == "lagrangian"
 
 
 def test_reference_cases(reference):
@@ -73,6 +145,8 @@ def test_reference_cases(reference):
         )
         assert_close(kb.marginals(logits), marginals, atol=1e-9, rtol=0)
         assert_close(kb.bounds(lower, upper, "exact"), (least, most), atol=1e-9, rtol=0)
+        branched = kb.bounds(lower, upper, "lagrangian", branches=1000)
+        assert_close(branched, (least, most), atol=1e-7, rtol=0)
         low, high = kb.bounds(lower, upper, "lagrangian")
         assert ((low <= least) & (most.clamp_max(1) <= high)).all()  # some are 1 + 2e-15
         widths["exact"] += (most - least).sum()
@@ -102,6 +176,7 @@ def test_marginals_match_pgmpy():
 def test_the_largest_marginal_is_not_the_most_probable_world():
     kb = KnowledgeBase.parse(f"A\nB\nA v B.\n{math.log(3)} !A ^ B\n{math.log(2)} A", [])
     assert kb.marginals(NO_SENSORS)[0, 0].item() == pytest.approx(4 / 7)
+    assert kb.most_probable().tolist() == [[False, True]]
 
 
 @pytest.mark.parametrize("weight", [1000, -1000])
@@ -112,8 +187,6 @@ def test_a_chain_of_forty_atoms_with_huge_weights(weight):
     logits[0, 0] = 1
     expected = torch.tensor([math.copysign(1, weight) ** i for i in range(40)]).double().sigmoid()
     assert_close(kb.marginals(logits)[0], expected, atol=1e-9, rtol=0)
-    with pytest.raises(InputError, match="lagrangian"):
-        KnowledgeBase.parse("\n".join(rules)).bounds(logits - 1, logits + 1, "exact")
     low, high = KnowledgeBase.parse("\n".join(rules), ["A0"]).bounds([[0.5]], [[1.5]], "lagrangian")
     assert ((low < expected) & (expected < high) & (high - low < 0.21)).all()
 

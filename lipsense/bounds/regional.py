@@ -1,0 +1,85 @@
+"""Any certifier, on separate sensors that see regions of one input."""
+
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from lipsense import layers
+from lipsense.bounds.base import Certifier
+from lipsense.network import run
+from lipsense.specification import ROUNDOFF, LogitBounds
+
+
+@dataclass
+class _Joined(LogitBounds):
+    """`whole` gives each region the whole budget, and `still` gives it none.
+
+    If a region's loss d is proportional to its part of an l2 budget, and no input is in more than
+    `overlap` regions, then together they lose at most sqrt(overlap * sum(d^2)).
+    """
+
+    whole: list[LogitBounds]
+    still: list[LogitBounds] | None
+    overlap: float
+    summed: bool
+
+    def __post_init__(self) -> None:
+        self.widths = [part.sensors for part in self.whole]
+        self.sensors = self.widths[0] if self.summed else sum(self.widths)
+        self.magnitude = torch.stack([part.magnitude for part in self.whole]).sum(0)
+
+    def lower(self, matrix: Tensor) -> Tensor:
+        blocks = [matrix] * len(self.whole) if self.summed else matrix.split(self.widths, 1)
+
+        def each(parts: list[LogitBounds]) -> Tensor:
+            return torch.stack([p.lower(block) for p, block in zip(parts, blocks, strict=True)])
+
+        apart = each(self.whole)
+        least = apart.sum(0)
+        if self.still:
+            centres = each(self.still)
+            losses = functools.reduce(torch.hypot, centres - apart).abs()
+            least = least.maximum(centres.sum(0) - math.sqrt(self.overlap) * losses)
+        size = self.magnitude[:, None] * matrix.abs().sum(1)
+        return least - size * ((len(self.whole) + 4) ** 2 * ROUNDOFF)
+
+
+class Regional(Certifier):
+    def __init__(
+        self,
+        create: Callable[[nn.Sequential, Tensor], Certifier],
+        regions: layers.Regions,
+        example: Tensor,
+    ) -> None:
+        self.regions, self.network = regions, nn.Sequential(regions)
+        self.parts = list(map(create, regions.networks, regions.crops(example)))  # type: ignore[arg-type]
+        self.batch_size = min(part.batch_size for part in self.parts)
+        self.search_steps = min(part.search_steps for part in self.parts)
+        self.shares = all(part.affine and part.norm == "l2" for part in self.parts)
+        seen = torch.zeros_like(example[:1], dtype=torch.long)
+        for crop in regions.crops(seen):
+            crop += 1
+        self.overlap = int(seen.max())
+        self.shapes = [part.shape[1:] for part in self._prepared(example[:1])]
+
+    def prepare(self, x: Tensor, logits: Tensor) -> Tensor:
+        chunks = ([p.flatten(1).double() for p in self._prepared(c)] for c in x.split(500))
+        return torch.cat([torch.cat(parts, 1) for parts in chunks])
+
+    def bounds(self, prepared: Tensor, eps: Tensor) -> LogitBounds:
+        pieces = prepared.split([shape.numel() for shape in self.shapes], 1)
+
+        def within(budget: Tensor) -> list[LogitBounds]:
+            parts = zip(self.parts, pieces, self.shapes, strict=True)
+            return [part.bounds(piece.unflatten(1, shape), budget) for part, piece, shape in parts]
+
+        still = within(eps * 0) if self.shares else None
+        return _Joined(within(eps), still, self.overlap, self.regions.summed)
+
+    def _prepared(self, x: Tensor) -> list[Tensor]:
+        pairs = zip(self.parts, self.regions.crops(x), strict=True)
+        return [part.prepare(crop, run(part.network, crop).double()) for part, crop in pairs]

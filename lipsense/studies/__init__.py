@@ -1,0 +1,1 @@
+"""Experiments on when reasoning helps. Each module has a `run(settings)`."""

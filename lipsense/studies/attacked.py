@@ -1,0 +1,122 @@
+"""Figure 2 of the sensing-reasoning paper: attribute sensors, of which some learned from poison."""
+
+import functools
+import itertools
+from dataclasses import replace
+
+import torch
+from scipy.linalg import hadamard
+from torch import Tensor
+
+from lipsense import layers, rules, training
+from lipsense.certification import Sensing, certify
+from lipsense.data import Split
+from lipsense.errors import InputError, UnsoundCertificateError
+from lipsense.experiment import tables
+from lipsense.experiment.evaluation import evaluate
+from lipsense.experiment.panels import draw, points
+from lipsense.experiment.results import Layout, Results
+from lipsense.experiment.settings import show_budget
+from lipsense.margins import probability_margins
+from lipsense.model import Classifier
+from lipsense.reasoning.decision import Reasoner
+from lipsense.reasoning.interface import Interface
+from lipsense.reasoning.knowledge_base import KnowledgeBase
+from lipsense.studies.settings import AttackedSettings
+from lipsense.studies.workshop import Workshop, attribute_table, coded
+
+MOST_POISONED = 4
+_KEYS = ("backend", "masking", "norm", "eps", "poisoned")
+_SAMPLES = 50_000  # that each sensor trains on, unless --epochs says otherwise
+_POOL = 20_000  # images in a sensor's balanced training set
+_EXTRA = {
+    "defence": ("defence", 1, 3),
+    "flagged": ("flagged %", 100, 1),
+    "guaranteed": ("any k wrong %", 100, 2),
+}
+
+
+def _plots(results: Results) -> dict[str, bytes]:
+    rows: list[tables.Row] = []
+    measures = {"defence": "1 + P(true) - P(rival)", "certified": "certified accuracy (%)"}
+    for row, (field, label) in itertools.product(results.rows, measures.items()):
+        series = f"{row['backend']}, masking {row['masking']}"
+        value = row[field] * (100 if label.endswith("(%)") else 1)
+        panel = f"{field} at ε = {show_budget(row['eps'])}"
+        rows += points(panel, ("poisoned sensors", label), series, [row["poisoned"]], [value])
+    return draw(rows, results.run["data"], "figure2")
+
+
+def _sensor(shop: Workshop, name: str, eps: float, holds: Tensor, poison: float) -> Classifier:
+    """One logit, from a balanced sample, so that its threshold is 0."""
+    truth = holds[shop.data.train.y].long()
+    rows = torch.multinomial(1 / truth.bincount()[truth].double(), _POOL, replacement=True)
+    split = Split(shop.data.train.x[rows], truth[rows] ^ (torch.rand(_POOL) < poison))
+    data = replace(shop.data, train=split, classes=["no", "yes"])
+    kb = KnowledgeBase.parse(rules.one_of(range(2)), ["Class(1)"])
+    reasoner, epochs = Reasoner(kb, kb.atoms), shop.settings.epochs
+    samples = epochs * len(shop.data.train) if epochs else _SAMPLES
+    backend = shop.backend(name, eps, data, reasoner)
+    return training.train(backend, data, reasoner, epochs=samples / _POOL, label=f"{name} sensor")
+
+
+@torch.no_grad()
+def _defence(model: Classifier, test: Split, norm: str, eps: float) -> float:
+    """The paper's measure: 1 plus the mean certified lead of the true class's probability."""
+    sensing, rows = Sensing(model, test.x, norm, None), torch.arange(len(test)).to(test.y)
+    margins = sensing.margins(rows, sensing.scores.new_full(rows.shape, eps), test.y)
+    return 1 + probability_margins(margins).amin(1).mean().item()
+
+
+def _cell(shop: Workshop, table: Tensor, poison: float, name: str, eps: float, seed: int) -> None:
+    def sensor(index: int, poisoned: bool) -> Classifier:
+        train = functools.partial(_sensor, shop, name, eps, table[:, index], poison * poisoned)
+        return shop.kept(train, seed, name, "poisoned" if poisoned else "honest", index, eps)
+
+    test, norm, count = shop.test, shop.settings.norm, table.shape[1]
+    victims = torch.randperm(count, generator=torch.Generator().manual_seed(seed)).tolist()
+    # Between the joint probabilities of readings that fit a class, and of ones that miss by one.
+    floor = 0.3 * torch.tensor(Interface.limit).sigmoid().item() ** count / len(table)
+    reasoner, honest = coded(table, class_sensors=False), dict[bool, Classifier]()
+    for poisoned, mask in itertools.product(range(min(MOST_POISONED, count) + 1), (False, True)):
+        sensors = [sensor(index, index in victims[:poisoned]) for index in range(count)]
+        model = Classifier(
+            layers.Regions([[]] * count, [each.network for each in sensors]),
+            reasoner.replace(interface=Interface(threshold=0.5, floor=floor, mask=mask)),
+            domain=shop.data.domain,
+            settings=sensors[0].settings,
+        )
+        (outcome,) = evaluate(model, test, norm, eps, [None], [None], seed)
+        ahead = certify(
+            honest.setdefault(mask, model), test.x, norm, eps, faults=poisoned, search=False
+        )
+        guaranteed = ahead.certified & (ahead.prediction == test.y)
+        if (guaranteed & ~outcome.attacked).any():
+            raise UnsoundCertificateError(f"{poisoned} poisoned sensors broke a certificate")
+        fields = {
+            "backend": name,
+            "seed": seed,
+            "masking": "on" if mask else "off",
+            "poisoned": poisoned,
+            "defence": _defence(model, test, norm, eps),
+            "flagged": model.flagged(test.x).double().mean().item(),
+            "guaranteed": guaranteed.double().mean().item(),
+            "train_seconds": sum(each.settings["train_seconds"] for each in sensors),
+        }
+        shop.results.add(fields, outcome, shop.experiment.index, test.y)
+
+
+def run(settings: AttackedSettings) -> Results:
+    shop = Workshop(settings, ["groupsort", "cnn-ibp"])
+    if "cnn-smoothing" in settings.backend:
+        raise InputError("separate sensors need a backend whose bounds are proofs")
+    if settings.code == "rules":
+        table = attribute_table(shop.reasoner)
+    else:
+        classes = len(shop.data.classes)
+        table = torch.from_numpy(hadamard(1 << (classes - 1).bit_length())[:classes, 1:] > 0)
+    coded(table, False).replace(interface=Interface(threshold=0.5, floor=0.5, mask=True))
+    layout = Layout(_KEYS, lambda rows: tables.accuracies(rows, _KEYS, **_EXTRA), _plots)
+    for cell in shop.cells(layout):
+        _cell(shop, table, settings.poison, *cell)
+    return shop.results

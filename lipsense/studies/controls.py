@@ -1,0 +1,86 @@
+"""The rules against controls of equal cost: no rules, random attributes, and a learned head."""
+
+import functools
+
+import torch
+from torch import Tensor, nn
+
+from lipsense import training
+from lipsense.backends.base import Backend, GoalAt
+from lipsense.experiment import tables
+from lipsense.experiment.evaluation import evaluate
+from lipsense.experiment.plots import radius_plots
+from lipsense.experiment.results import Layout, Results
+from lipsense.experiment.settings import Settings
+from lipsense.layers.linear import filled
+from lipsense.model import Classifier
+from lipsense.network import freeze
+from lipsense.rules import reasoner_for
+from lipsense.specification import Goal
+from lipsense.studies.workshop import Workshop, attribute_table, coded
+
+_KEYS = ("backend", "certifier", "control", "norm", "eps")
+CONTROLS = ("rules", "no rules", "random attributes", "learned head")
+
+
+class WithHead(Backend):
+    """A backend's sensors, and a dense layer from them to the classes that trains with them."""
+
+    def __init__(self, sensors: Backend, start: Tensor) -> None:
+        super().__init__(sensors.task, sensors.network, sensors.certifier, sensors.recipe)
+        self.sensors, self.head = sensors, nn.Linear(start.shape[1], len(start), bias=False)
+        self.head.weight.data = start.float()
+
+    def loss(self, x: Tensor, goal_at: GoalAt, progress: float) -> Tensor:
+        def through_head(logits: Tensor) -> Goal:
+            goal = goal_at(self.head(logits))
+            matrix = goal.matrix @ self.head.weight
+            scale = 2 / matrix.abs().sum(2)
+            truth = (goal.truth @ self.head.weight.detach() > 0).float()
+            return Goal(matrix * scale[..., None], goal.offset * scale, truth, goal.rivals)
+
+        return self.sensors.loss(x, through_head, progress)
+
+    def finish(self, x: Tensor) -> nn.Module:
+        *body, last = freeze(self.sensors.finish(x))
+        if not isinstance(last, nn.Linear):
+            return nn.Sequential(*body, last, self.head)
+        weight = self.head.weight  # one dense layer keeps the pairwise bound
+        merged = nn.Linear(last.in_features, len(weight), device="meta")
+        return nn.Sequential(*body, filled(merged, weight @ last.weight, weight @ last.bias))
+
+
+def _shuffled(table: Tensor) -> Tensor:
+    """Each attribute holds for as many classes as before, but for random ones."""
+    return table.gather(0, torch.rand(table.shape).argsort(0))
+
+
+def _train(shop: Workshop, name: str, eps: float, control: str) -> Classifier:
+    data, reasoner, table = shop.data, shop.reasoner, attribute_table(shop.reasoner)
+    plain = reasoner_for(data.classes, None)
+    if control == "random attributes":
+        reasoner = coded(_shuffled(table), class_sensors=True)
+    backend = shop.backend(name, eps, data, plain if control == "no rules" else reasoner)
+    if control == "learned head":
+        start = torch.randn(len(data.classes), backend.task.sensors)
+        backend = WithHead(backend, start).to(shop.experiment.device)
+    reasoner = plain if control in ("no rules", "learned head") else reasoner
+    label = f"train {name}, {control}"
+    return training.train(backend, data, reasoner, epochs=shop.settings.epochs, label=label)
+
+
+def run(settings: Settings) -> Results:
+    shop = Workshop(settings)
+    attribute_table(shop.reasoner)
+    plots = functools.partial(radius_plots, keys=_KEYS)
+    for name, eps, seed in shop.cells(
+        Layout(_KEYS, functools.partial(tables.accuracies, keys=_KEYS), plots)
+    ):
+        for control in CONTROLS:
+            train = functools.partial(_train, shop, name, eps, control)
+            model = shop.kept(train, seed, name, control, eps)
+            (outcome,) = evaluate(model, shop.test, settings.norm, eps, [None], [None], seed)
+            fields = {"backend": name, "seed": seed, "control": control}
+            fields["train_seconds"] = model.settings["train_seconds"]
+            shop.results.add(fields, outcome, shop.experiment.index, shop.test.y)
+    return shop.results

@@ -1,0 +1,47 @@
+"""The studies' settings, and their command-line options."""
+
+import argparse
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from lipsense.experiment.settings import Settings, add_budgets, count, shared_parser
+
+
+@dataclass(frozen=True, kw_only=True)
+class CodeSettings(Settings):
+    length: Sequence[int] = (8, 12, 16)
+    strings: int = 1000
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttackedSettings(Settings):
+    code: str = "rules"
+    poison: float = 0.7
+
+
+def share(text: str) -> float:
+    if not 0 <= (value := float(text)) <= 1:
+        raise argparse.ArgumentTypeError(f"{text} is not from 0 to 1")
+    return value
+
+
+def parse_study(name: str, description: str | None, argv: Sequence[str] | None) -> Settings:
+    dropped = dict.fromkeys(["certifier", "checkpoint"] if name != "codes" else [])
+    add_budgets(parser := shared_parser(description, **dropped))
+    add, kind = parser.add_argument, Settings
+    norm = "l2" if name == "attacked" else "linf"
+    add("--norm", choices=["linf", "l2"], default=norm, help=f"default: {norm}")
+    if name == "codes":
+        kind = CodeSettings
+        lengths = range(2, 19)
+        add("--length", nargs="+", type=int, choices=lengths, metavar="N", help="default: 8 12 16")
+        add("--strings", type=count, metavar="N", help="of each length (default: 1000)")
+    if name == "attacked":
+        kind = AttackedSettings
+        add(
+            "--code",
+            choices=["rules", "hadamard"],
+            help="the attributes: those of the rules (default), or a code of the largest distance",
+        )
+        add("--poison", type=share, help="the share of labels that is flipped (default: 0.7)")
+    return kind(**vars(parser.parse_args(argv)))
