@@ -11,7 +11,8 @@ from torch.testing import assert_close
 import lipsense
 from lipsense import Classifier, InputError, Interface, KnowledgeBase, Reasoner, rules
 
-CODE = {0: "", 1: "ABC", 2: "CDE"}
+SPREAD = ("", "ABC", "CDE"), (0.3, 0.7)  # each class's attributes, and the priors of the last two
+LOPSIDED = ("ABC", "BD", "ABDE"), (1.3, 1.8)  # here masking changes some answers
 SENSORS = [f"Has({trait})" for trait in "ABCDE"]
 INTERFACES = {
     "clipped": Interface(limit=2),
@@ -20,8 +21,9 @@ INTERFACES = {
 }
 
 
-def model_with(interface, weight=None, decision="marginal", priors=(-1.5, 2.5)):
-    text = rules.class_attributes({label: list(code) for label, code in CODE.items()}, weight)
+def model_with(interface, weight=None, decision="marginal", table=SPREAD):
+    codes, priors = table
+    text = rules.class_attributes(dict(enumerate(map(list, codes))), weight)
     kb = KnowledgeBase.parse(text + "{} Class(1)\n{} Class(2)".format(*priors), SENSORS)
     return Classifier(nn.Identity(), Reasoner(kb, kb.atoms[:3], decision, interface))
 
@@ -43,8 +45,12 @@ def unbreakable(model, x, eps, faults):
     ("weight", "decision"), [(None, "marginal"), (5, "marginal"), (5, "world")]
 )
 @pytest.mark.parametrize("faults", [0, 1, 2])
-def test_the_certificate_is_exact(name, weight, decision, faults):
-    model, x = model_with(INTERFACES[name], weight, decision), 3 * torch.randn(300, 5).double()
+@pytest.mark.parametrize("table", [SPREAD, LOPSIDED], ids=["spread", "lopsided"])
+def test_the_certificate_is_exact(name, weight, decision, faults, table):
+    model, x = (
+        model_with(INTERFACES[name], weight, decision, table),
+        3 * torch.randn(300, 5).double(),
+    )
     cert = lipsense.certify(model, x, "linf", 0.5, faults=faults)
     assert torch.equal(cert.certified, unbreakable(model, x, 0.5, faults))
     assert cert.certified.any() or faults
@@ -52,7 +58,7 @@ def test_the_certificate_is_exact(name, weight, decision, faults):
 
 
 def test_a_certificate_that_forgot_the_mask_would_be_broken():
-    masked, x = model_with(INTERFACES["masked"]), 3 * torch.randn(2000, 5).double()
+    masked, x = model_with(INTERFACES["masked"], table=LOPSIDED), 3 * torch.randn(2000, 5).double()
     plain = masked.with_interface(Interface(limit=2, threshold=0.4))
     assert (masked(x) != plain(x)).any(1).equal(masked.flagged(x))
     cert = lipsense.certify(plain, x, "linf", 0.5)
@@ -60,7 +66,7 @@ def test_a_certificate_that_forgot_the_mask_would_be_broken():
 
 
 def test_the_sensor_that_contradicts_the_others_is_flagged_and_masked():
-    model = model_with(INTERFACES["masked"], priors=(0.3, 0.7))
+    model = model_with(INTERFACES["masked"])
     kb, x = model.reasoner.kb, torch.tensor([[1.0, 1, 1, -1, -1], [1, 1, 1, -1, 1]])
     assert model.flagged(x).tolist() == [False, True]
     assert INTERFACES["masked"].evidence(kb, x).tolist() == [[2, 2, 2, -2, -2], [2, 2, 2, -2, 0]]
