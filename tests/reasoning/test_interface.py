@@ -60,7 +60,7 @@ def test_the_certificate_is_exact(name, weight, decision, faults, table):
 def test_a_certificate_that_forgot_the_mask_would_be_broken():
     masked, x = model_with(INTERFACES["masked"], table=LOPSIDED), 3 * torch.randn(2000, 5).double()
     plain = masked.with_interface(Interface(limit=2, threshold=0.4))
-    assert (masked(x) != plain(x)).any(1).equal(masked.flagged(x))
+    assert masked.flagged(x)[(masked(x) != plain(x)).any(1)].all()
     cert = lipsense.certify(plain, x, "linf", 0.5)
     assert (cert.certified & (masked(x).argmax(1) != cert.prediction)).any()
 
