@@ -69,14 +69,14 @@ class Lesson:
 
     @functools.cached_property
     def ceiling(self) -> float:
-        """The highest PSR worth aiming at: past it, an expert gives up whole classes.
+        """The highest PSR worth aiming at: past it, an expert gives up clean accuracy.
 
-        It is 2 dB over the PSR that carries a typical class's mean halfway to the nearest other.
+        It is 1 dB over the PSR that carries a typical class's mean halfway to the nearest other.
         """
         split = self.signals.train
         means = torch.stack([split.x[split.y == y].mean(0).flatten() for y in split.y.unique()])
         gap = torch.cdist(means, means).fill_diagonal_(torch.inf).amin(1).median() / 2
-        return 2 + 10 * (gap.square() / symbol_count(split.x)).clamp(1e-6, 1).log10().item()
+        return 1 + 10 * (gap.square() / symbol_count(split.x)).clamp(1e-6, 1).log10().item()
 
     def draw(self, count: int) -> tuple[Reception, Tensor]:
         """Random training signals through the channel, and their labels."""
