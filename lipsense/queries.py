@@ -103,8 +103,9 @@ def answer(options: argparse.Namespace) -> str:
     seen = Readings.read(options.sensors) if options.sensors else Readings([""], [], *[empty] * 3)
     if options.eps and not seen.sensors:
         raise InputError("--eps moves the sensors' logits, so it needs --sensors")
-    if options.learn and (seen.sensors or not options.evidence):
-        raise InputError("--learn takes --evidence, and no --sensors")
+    asks = seen.sensors or options.query or options.closed_world or options.most_probable
+    if options.learn and (asks or not options.evidence):
+        raise InputError("--learn takes --evidence, and no sensors, queries or closed world")
     if options.learn:
         return learn_from_evidence(options.rules, options.evidence, options.learn).rstrip() + "\n"
     facts = {"evidence": options.evidence, "closed_world": options.closed_world}

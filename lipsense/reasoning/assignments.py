@@ -1,17 +1,21 @@
 """Tables of joint states, and the truth of ground rules in their rows."""
 
+import functools
 from collections.abc import Callable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
+from lipsense.errors import InputError
 from lipsense.reasoning.formula import FALSE, Program, Rule, Truth
 
+MAX_WORK = 10**10
 Rows = NDArray[np.int32]  # [rows, variables]: each variable's state
 
 
 class Assignments:
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, source: str = "rules") -> None:
+        self.source, self._spent = source, 0
         self.sizes = [len(variable) for variable in program.variables]
         self.place = {
             atom: (number, state)
@@ -22,10 +26,20 @@ class Assignments:
     def scope(self, rule: Rule) -> frozenset[int]:
         return frozenset(self.place[atom][0] for atom in rule.formula.atoms)
 
+    def spend(self, rows: int, rules: Sequence[Rule]) -> None:
+        """Call it before evaluating the rules on that many rows."""
+        self._spent += rows * sum(rule.formula.size for rule in rules)
+        if self._spent > MAX_WORK:
+            raise InputError(
+                f"{self.source}: tabulating the rules would test over {MAX_WORK:,} literals; "
+                "give more evidence, or shorter formulas"
+            )
+
     def reader(self, variables: Sequence[int], rows: Rows) -> Callable[[int], Truth]:
         """An atom's truth in each row. It is unknown if its variable has no column."""
         columns = dict(zip(variables, rows.T, strict=True))
 
+        @functools.lru_cache(256)
         def truth(atom: int) -> Truth:
             variable, state = self.place[atom]
             if variable not in columns:
@@ -51,6 +65,7 @@ class Assignments:
             states = np.arange(self.sizes[variable], dtype=np.int32).repeat(len(rows))
             rows = np.column_stack([np.tile(rows, (self.sizes[variable], 1)), states])
             truth, kept = self.reader(order[:count], rows), np.ones(len(rows), bool)
+            self.spend(len(rows), about[variable])
             for rule in about[variable]:
                 kept &= rule.formula.truth(truth) != FALSE
             if len(rows := rows[kept]) > limit:

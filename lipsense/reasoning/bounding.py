@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lipsense.errors import InputError
 from lipsense.reasoning.odds import Method, Odds
-from lipsense.reasoning.propagation import Event, Propagation
+from lipsense.reasoning.propagation import MAX_STATES, Event, Propagation
 from lipsense.reasoning.tree import JunctionTree, as_array
 
 # In table rows visited for one sample.
@@ -74,6 +74,8 @@ class Bounder:
         return torch.from_numpy(found.T).to(lower.device)
 
     def _locals(self, pairs: Sequence[Pair]) -> list[Odds | None]:
+        if sum(len(self._propagation.columns(a[0])) for a, _ in pairs) > MAX_STATES:
+            raise InputError("that is too many bounds on tables this wide; ask for fewer atoms")
         self._local |= {p: self._propagation.odds(*p) for p in pairs if p not in self._local}
         return [self._local[pair] for pair in pairs]
 

@@ -1,5 +1,6 @@
 """Compiles ground rules into a junction tree whose tables hold only the allowed rows."""
 
+import itertools
 import math
 
 import numpy as np
@@ -19,7 +20,8 @@ Layout = tuple[list[int], Rows]
 
 class _Compiler:
     def __init__(self, program: Program, source: str) -> None:
-        self.program, self.source, self.space = program, source, Assignments(program)
+        self.program, self.source, self.space = program, source, Assignments(program, source)
+        self.entries = 0  # of `counts`, so far
         self.scopes = [self.space.scope(rule) for rule in program.rules]
         self.hard = [rule for rule in program.rules if rule.weight is None]
 
@@ -84,16 +86,21 @@ class _Compiler:
 
     def counts(self, layout: Layout, rules: list[Rule]) -> sparse.csr_array:
         """[rows, soft formulas]: how many groundings of each are true."""
-        truth, totals = self.space.reader(*layout), dict[int, np.ndarray]()
-        for rule in rules:
-            if rule.weight is not None:
-                holds = rule.formula.truth(truth) == TRUE
-                totals[rule.weight] = totals.get(rule.weight, 0) + holds.astype(np.int32)
-        dense = np.array(list(totals.values())).reshape(len(totals), len(layout[1]))
-        formulas, rows = dense.nonzero()
-        places = rows, np.array(list(totals), int)[formulas]
+        soft = sorted((r for r in rules if r.weight is not None), key=lambda rule: rule.weight or 0)
+        self.space.spend(len(layout[1]), soft)
+        truth, entries = self.space.reader(*layout), [np.zeros((3, 0), np.int32)]
+        for weight, group in itertools.groupby(soft, lambda rule: rule.weight):
+            total = np.zeros(len(layout[1]), np.int32)
+            for rule in group:
+                total += rule.formula.truth(truth) == TRUE
+            rows = np.flatnonzero(total).astype(np.int32)
+            entries.append(np.stack([total[rows], rows, np.full_like(rows, weight)]))
+            self.entries += len(rows)
+            if self.entries > MAX_CELLS:
+                raise self.refusal(frozenset(layout[0]))
+        values, *places = np.concatenate(entries, 1)
         shape = len(layout[1]), len(self.program.weights)
-        return sparse.csr_array((dense[formulas, rows].astype(float), places), shape)
+        return sparse.csr_array((values.astype(float), tuple(places)), shape)
 
 
 def _keys(shared: frozenset[int], *layouts: Layout) -> list[np.ndarray]:

@@ -38,7 +38,7 @@ def class_atoms_in(kb: KnowledgeBase, classes: Sequence[str]) -> list[str]:
         return family.get(name, alike[0] if len(alike) == 1 else None)
 
     candidates = [families["Class"]] if "Class" in families else families.values()
-    found = [[find(name, family) for name in classes] for family in candidates]
+    found = [[find(str(name), family) for name in classes] for family in candidates]
     complete = [list(filter(None, atoms)) for atoms in found if all(atoms)]
     if len(complete) > 1:
         raise InputError("several predicates name every class; call the right one Class")

@@ -23,6 +23,10 @@ class Formula:
         parts = ({part} if isinstance(part, int) else part.atoms for part in self.operands)
         return frozenset().union(*parts)
 
+    @cached_property
+    def size(self) -> int:
+        return sum(1 if isinstance(part, int) else part.size for part in self.operands)
+
     def truth(self, of_atom: Callable[[int], Truth]) -> Truth:
         """Kleene's three-valued truth in each world."""
         values = (of_atom(p) if isinstance(p, int) else p.truth(of_atom) for p in self.operands)

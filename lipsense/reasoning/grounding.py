@@ -36,11 +36,11 @@ class _Template:
 
     def __init__(self, source: Source, statement: Node, signature: Signature) -> None:
         self.source, self.statement, self.signature = source, statement, signature
-        self.body = statement.children[-1]
+        self.body, outermost = statement.children[-1], list[str]()
         while self.body.data == "quantified" and _binder(self.body)[0] == "and":
-            self.body = self.body.children[1]
+            self.body, outermost = self.body.children[1], outermost + _binder(self.body)[1]
         self._bound: dict[int, Names] = {}
-        self.free = self._types(self.body)
+        self.free = dict.fromkeys(outermost, "") | self._types(self.body)
         if untyped := [name for name, kind in self.free.items() if not kind]:
             raise self.error(f"the variable {untyped[0]} is in no atom")
         if both := [name for names in self._bound.values() for name in names if name in self.free]:
@@ -85,6 +85,8 @@ class _Template:
     def _size(self, node: Node, types: Names) -> int:
         if node.data == "equality":
             kinds = {types[term] for term in node.children[::2] if is_variable(term)}
+            if len(kinds) != 1:
+                raise self.error("an equality needs a variable, and sides of one type")
             for term in (term for term in node.children[::2] if not is_variable(term)):
                 if any(unquoted(term) not in self.signature.domains[kind] for kind in kinds):
                     raise self.error(f"{unquoted(term)} is not in the domain {min(kinds)}")
@@ -124,7 +126,9 @@ class _Template:
         return joined("and" if node.data == "all" else "or", parts)
 
 
-def _facts(evidence: Source, signature: Signature, closed: Sequence[str]) -> dict[int, bool]:
+def _facts(
+    evidence: Source, signature: Signature, closed: Sequence[str], sensed: set[int]
+) -> dict[int, bool]:
     stated: dict[int, bool | None] = {}
     for fact in evidence.of_kind("fact"):
         sign, atom = fact.children
@@ -140,7 +144,8 @@ def _facts(evidence: Source, signature: Signature, closed: Sequence[str]) -> dic
         if name not in signature.predicates:
             raise InputError(f"the closed-world predicate {name} is not declared")
         for constants in signature.groundings(name):
-            stated.setdefault(signature.number(name, constants), False)
+            number = signature.number(name, constants)
+            stated.setdefault(number, None if number in sensed else False)
     return {atom: value for atom, value in stated.items() if value is not None}
 
 
@@ -165,8 +170,10 @@ def _variables(
                 yield Variable(label, rest, "!" not in predicate.marks)
 
 
-def ground(rules: Source, evidence: Source, closed_world: Sequence[str]) -> Program:
-    """The atoms of a `closed_world` predicate are false unless the evidence lists them."""
+def ground(
+    rules: Source, evidence: Source, closed_world: Sequence[str], sensors: set[str]
+) -> Program:
+    """The atoms of a `closed_world` predicate are false unless they have evidence or a sensor."""
     signature, weights = Signature(rules, evidence), rules.weights
     templates = [_Template(rules, each, signature) for each in rules.of_kind("soft", "hard")]
     if (literals := sum(template.literals for template in templates)) > MAX_LITERALS:
@@ -174,7 +181,9 @@ def ground(rules: Source, evidence: Source, closed_world: Sequence[str]) -> Prog
             f"the rules ground to about 10^{math.log10(literals):.0f} literals, "
             f"past the limit of {MAX_LITERALS}"
         )
-    atoms, known = signature.atoms(), _facts(evidence, signature, closed_world)
+    atoms = signature.atoms()
+    sensed = {number for number, atom in enumerate(atoms) if atom in sensors}
+    known = _facts(evidence, signature, closed_world, sensed)
     variables = list(_variables(signature, atoms, known, evidence.name))
     found, numbers = [], itertools.count()
     for template in templates:

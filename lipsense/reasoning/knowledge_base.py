@@ -15,7 +15,7 @@ from lipsense.reasoning.compiler import compile_tree
 from lipsense.reasoning.export import markov_network
 from lipsense.reasoning.grounding import ground
 from lipsense.reasoning.odds import Method
-from lipsense.reasoning.syntax import Source, atom_name, split_atom
+from lipsense.reasoning.syntax import MAX_WEIGHT, Source, atom_name, split_atom
 
 MAX_LOGIT = 1e9  # a larger one would round the other logits of its world away
 Names = Sequence[str]
@@ -42,10 +42,12 @@ class KnowledgeBase:
         self, rules: Source, sensors: Names | None, evidence: Source, closed_world: Names
     ) -> None:
         self._rules, self._evidence, self.closed_world = rules, evidence, _listed(closed_world)
-        self.program = program = ground(rules, evidence, self.closed_world)
+        named = [atom_name(*split_atom(atom)) for atom in _listed(sensors or ())]
+        self.program = program = ground(rules, evidence, self.closed_world, set(named))
         self.text, self.evidence, self.atoms = rules.text, evidence.text, program.atoms
         self._numbers = {name: number for number, name in enumerate(self.atoms)}
-        self.columns = [self.index(a) for a in _listed(self.atoms if sensors is None else sensors)]
+        unknown = [number for number in range(len(self.atoms)) if number not in program.known]
+        self.columns = unknown if sensors is None else [self.index(atom) for atom in named]
         self.sensors = [self.atoms[column] for column in self.columns]
         if len(set(self.columns)) < len(self.columns):
             raise InputError("a sensor is named twice; add the two logits instead")
@@ -63,10 +65,10 @@ class KnowledgeBase:
         closed_world: Names = (),
         source: str = "rules",
     ) -> "KnowledgeBase":
-        """Read Alchemy syntax. `sensors` orders the logits, and defaults to every atom.
+        """Read Alchemy syntax. `sensors` orders the logits, and defaults to every open atom.
 
         `evidence` is the text of a .db file. An atom that it omits is unknown, or false if its
-        predicate is in `closed_world`.
+        predicate is in `closed_world` and it is no sensor.
         """
         facts = Source.parse(evidence, "evidence", "evidence")
         return cls(Source.parse(text, source, "rules"), sensors, facts, closed_world)
@@ -228,6 +230,8 @@ class KnowledgeBase:
 
     def _checked_weights(self, weights: Tensor) -> Tensor:
         weights = torch.as_tensor(weights, dtype=torch.float64)
-        if weights.shape != (len(self.program.weights),) or not bool(weights.isfinite().all()):
-            raise InputError(f"expected {len(self.program.weights)} finite weights")
+        if weights.shape != (len(self.program.weights),) or not bool(
+            (weights.abs() <= MAX_WEIGHT).all()
+        ):
+            raise InputError(f"expected {len(self.program.weights)} weights within ±{MAX_WEIGHT:g}")
         return weights

@@ -11,10 +11,12 @@ from functools import cached_property
 
 import numpy as np
 
+from lipsense.errors import InputError
 from lipsense.reasoning.circuit import Array, Circuit, used_by_worlds
 from lipsense.reasoning.odds import Method, Odds
 from lipsense.reasoning.tree import JunctionTree, given
 
+MAX_STATES = 1 << 24  # the inputs of all the odds that are held at once
 Event = tuple[int, bool]  # an atom and its value
 
 
@@ -63,6 +65,9 @@ class Propagation:
     def messages(self) -> list[tuple[int, int, Odds, Odds]]:
         """In order: the column to fill, the table to read, and the odds for each of its ends."""
         upward = [([key + self._down for key in keys], keys) for keys in self._keys]
+        widths = (len(self.columns(keys[0])) * (len(keys) - 1) for both in upward for keys in both)
+        if sum(widths) > MAX_STATES:
+            raise InputError("the rules share too many states between their tables to be bounded")
         downward = [(written, read) for read, written in reversed(upward)]
         return [
             step for read, written in upward + downward for step in self._message(read, written)

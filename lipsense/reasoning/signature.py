@@ -38,7 +38,7 @@ def _members(source: Source, domain: Node) -> list[str]:
         first, dots, last = members
         span = range(int(first), int(last) + 1)
         if dots == "..." and 0 < len(span) <= MAX_ATOMS:
-            return list(map(str, span))
+            return [str(n).zfill(len(first) if first[0] == "0" else 0) for n in span]
     except (ValueError, OverflowError):
         pass
     raise source.error(domain, f"a range looks like {{1, ..., 9}}, with at most {MAX_ATOMS} values")
@@ -58,9 +58,18 @@ class Signature:
         for source in rules, evidence:
             for domain in source.of_kind("domain"):
                 self._add(str(domain.children[0]), _members(source, domain))
+                if sum(map(len, self.domains.values())) > 2 * MAX_ATOMS:
+                    raise source.error(domain, f"there are over {2 * MAX_ATOMS} constants")
         declared = {kind for kind, constants in self.domains.items() if constants}
+        folded = {(kind, c.casefold()): c for kind in declared for c in self.domains[kind]}
         for fact in evidence.of_kind("fact"):
             for kind, term in self.typed(evidence, fact.children[1]):
+                alike = folded.setdefault((kind, unquoted(term).casefold()), unquoted(term))
+                if alike != unquoted(term) and unquoted(term) not in self.domains[kind]:
+                    cause = (
+                        f"{term} differs from {alike} only in letter case; declare it if it is new"
+                    )
+                    raise evidence.error(fact, cause)
                 self._add(kind, [unquoted(term)])
         for formula in rules.of_kind("soft", "hard"):
             for atom in (node for node in formula.iter_subtrees_topdown() if node.data == "atom"):

@@ -20,6 +20,8 @@ def _constant(name: object) -> str:
 
 
 def _declared(kind: str, names: Iterable[object], predicate: str) -> str:
+    if isinstance(names, str):
+        raise InputError(f"expected a list of names, not the text {names!r}")
     return f"{kind} = {{{', '.join(map(_constant, names))}}}\n{predicate}\n"
 
 
@@ -84,7 +86,10 @@ def table_factor(variables: Sequence[str | Sequence[str]], values: Any) -> str:
             for a in ([variable] if isinstance(variable, str) else variable)
         ]
         states.append([f"!{atoms[0]}", atoms[0]] if isinstance(variable, str) else atoms)
-    shape, table = tuple(map(len, states)), np.asarray(values, float)
+    try:
+        shape, table = tuple(map(len, states)), np.asarray(values, float)
+    except ValueError:
+        raise InputError("a table must be a rectangular array of numbers") from None
     if not states or table.shape not in (shape, (math.prod(shape),)) or table.size > MAX_ENTRIES:
         raise InputError(
             f"the table must have the shape {shape}, and at most {MAX_ENTRIES} entries"

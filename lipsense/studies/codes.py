@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lipsense import rules
 from lipsense.attack import pgd
-from lipsense.certification import default_certifier
+from lipsense.certification import certify, default_certifier
 from lipsense.data import Split
 from lipsense.devices import clock
 from lipsense.errors import InputError
@@ -79,9 +79,11 @@ def run(settings: CodeSettings) -> Results:
         Layout(_KEYS, functools.partial(tables.accuracies, keys=_KEYS), _plots)
     )
     for fields, eps, model in experiment.models(results):
-        fooling = pgd(model, test.x, test.y, settings.norm, eps, seed=fields["seed"])[0]
+        fooling, seed = test.x.clone(), fields["seed"]
+        weak = ~certify(model, test.x, settings.norm, eps, search=False).certified
+        fooling[weak] = pgd(model, test.x[weak], test.y[weak], settings.norm, eps, seed=seed)[0]
         for length in dict.fromkeys(settings.length):
-            torch.manual_seed(fields["seed"])
+            torch.manual_seed(seed)
             rows = draw_strings(test.y.cpu(), length, settings.strings).to(experiment.device)
             strings, index = test[rows], torch.arange(len(rows))
             for rule, text in _RULES.items():

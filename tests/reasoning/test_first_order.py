@@ -45,6 +45,9 @@ COUNTS = {  # a formula, and how many of its groundings hold in a world
     "Smokes(x) ^ FORALL y (Knows(x, y))": lambda w: sum(
         smokes(w, x) and all(knows(w, x, y) for y in PEOPLE) for x in PEOPLE
     ),
+    "EXIST x EXIST y (Knows(x, y)) => Smokes(Ann)": lambda w: (
+        not any(knows(w, x, y) for x, y in PAIRS) or smokes(w, "Ann")
+    ),
     "FORALL x Smokes(x)": lambda w: sum(smokes(w, x) for x in PEOPLE),
     "!(x = v) ^ Knows(x, v) v x = Ann ^ Smokes(v)": lambda w: sum(
         (x != v and knows(w, x, v)) or (x == "Ann" and smokes(w, v)) for x, v in PAIRS
@@ -97,6 +100,7 @@ def test_evidence_brings_constants_and_closes_the_world():
     ("evidence", "cause"),
     [
         ("Smokes(Ann)\n!Smokes(Ann)", "line 2: it contradicts an earlier line"),
+        ("Smokes(ann)", "line 1: ann differs from Ann only in letter case"),
         ("0.6 Smokes(Ann)", "line 1: soft evidence"),
         ("Drinks(Ann)", "line 1: predicate Drinks is not declared"),
         ("Smokes(Ann)\n---\nSmokes(Bob)", "line 2: several databases"),
@@ -108,6 +112,11 @@ def test_evidence_brings_constants_and_closes_the_world():
 def test_bad_evidence(evidence, cause):
     with pytest.raises(InputError, match=cause):
         KnowledgeBase.parse(HEAD + "Best(person!)\n!Knows(x, x).", evidence=evidence)
+
+
+def test_a_closed_world_leaves_sensors_open():
+    kb = KnowledgeBase.parse("m = {01, ..., 02}\nP(m)", ["P(01)"], closed_world="P")
+    assert kb.marginals([[math.log(3)]]).tolist() == [[pytest.approx(0.75), 0]]
 
 
 def brute_force(kb, rule_text, evidence_text):
@@ -191,7 +200,7 @@ def test_the_export_to_pgmpy_keeps_categories_sensors_and_equal_factors():
     text = HEAD + "Best(person!)\nPet(person?)\n1 Best(x) ^ Smokes(x)\n1 Best(x) ^ Smokes(x)\n"
     text += "-2 Knows(x, y) ^ Pet(y) => Smokes(x)\nPet(x) => !Best(x).\nAlone"
     kb = KnowledgeBase.parse(text, evidence="Knows(Ann, Bob)")
-    logits = torch.randn(1, len(kb.atoms))
+    logits = torch.randn(1, len(kb.sensors))
     assert_close(kb.marginals(logits)[0], by_pgmpy(kb, logits), atol=1e-9, rtol=0)
 
 

@@ -127,6 +127,9 @@ def test_costly_work_is_refused():
     lines = [f"1 On({r},{c}) <=> On({r + d},{c + 1 - d})" for r, c in cells for d in (0, 1)]
     with pytest.raises(InputError, match="variables together"):
         KnowledgeBase.parse("\n".join(["On(row, column)", *lines]))
+    wide, zeros = KnowledgeBase.parse("d = {1, ..., 4000}\nP(d!)"), torch.zeros(1, 4000)
+    with pytest.raises(InputError, match="fewer atoms"):
+        wide.bounds(zeros, zeros + 1)
     ring = [f"A{i}" for i in range(40)] + [f"1 A{i} <=> A{(i + 1) % 40}" for i in range(40)]
     kb, logits = KnowledgeBase.parse("\n".join(ring)), torch.zeros(1, 40)
     with pytest.raises(InputError, match="lagrangian"):

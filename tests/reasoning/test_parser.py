@@ -63,6 +63,8 @@ def test_exactly_one_for_each_value_of_the_other_arguments():
         ("1 Is(x) ^ Is(y) ^ x < y", "line 3: order comparisons"),
         ("1 Is(x) ^ x = y", "line 3: the variable y is in no atom"),
         ("1 Is(x) ^ x = D", "line 3: D is not in the domain"),
+        ("1 Is(x) ^ X != Y", "line 3: an equality needs a variable"),
+        ("1 FORALL y (Is(x))", "line 3: the variable y is in no atom"),
         ("1 EXIST y (Is(x))", "line 3: y is not a variable"),
         ("1 EXIST x (Is(x)) ^ !Is(x)", "line 3: x is used both inside and outside"),
         ("1 Is(x) ^ On(x)\nOn(u)\nu = {U}", "line 3: the variable x is both a t and a u"),
