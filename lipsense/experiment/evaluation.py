@@ -70,8 +70,9 @@ def evaluate(
     certifiers: Sequence[str | None],
     methods: Sequence[str | None],
     seed: int,
+    **full: int,
 ) -> Iterator[Outcome]:
-    """An outcome for each certifier and reasoning method. They all share one attack."""
+    """An outcome for each certifier and reasoning method. They share one attack, of `full` effort."""
     timed = []
     pairs = [(name, method) for name in certifiers for method in methods]
     for name, method in tqdm(pairs, desc="certify", leave=False, disable=None):
@@ -80,8 +81,8 @@ def evaluate(
         timed.append((found, clock(test.x.device) - start - found.search_seconds))
     proven = torch.stack([c.certified & (c.prediction == test.y) for c, _ in timed]).any(0)
 
-    def attack(rows: Tensor, **effort: int) -> Tensor:
-        return pgd(model, test.x[rows], test.y[rows], norm, eps, seed=seed, **effort)[1]
+    def attack(rows: Tensor, **less: int) -> Tensor:
+        return pgd(model, test.x[rows], test.y[rows], norm, eps, seed=seed, **full | less)[1]
 
     alive = survivors(attack, torch.ones_like(proven), proven)
     for found, seconds in timed:

@@ -86,7 +86,7 @@ def _cell(shop: Workshop, table: Tensor, poison: float, name: str, eps: float, s
             domain=shop.data.domain,
             settings=sensors[0].settings,
         )
-        (outcome,) = evaluate(model, test, norm, eps, [None], [None], seed)
+        (outcome,) = evaluate(model, test, norm, eps, [None], [None], seed, steps=10, restarts=1)
         ahead = certify(
             honest.setdefault(mask, model), test.x, norm, eps, faults=poisoned, search=False
         )
