@@ -12,6 +12,15 @@ def lp_pool(probabilities: Tensor) -> Tensor:
     return torch.cat([*norms, probabilities.amax(2), probabilities.amin(2)], 1)
 
 
+def moments(signal: Tensor) -> Tensor:
+    """[batch, 4]: the mean size and log power of the signal's positive and negative parts.
+
+    Small networks in short runs do not find these by themselves, and then miss faint jammers.
+    """
+    parts = torch.stack([signal.flatten(1), -signal.flatten(1)], 1).relu()
+    return torch.cat([parts.mean(2), (parts.square().mean(2) + 1e-3).log()], 1)
+
+
 class PowerDetector(Part):
     """The received signal and the experts' probabilities -> a logit for each power level."""
 
@@ -22,9 +31,10 @@ class PowerDetector(Part):
         self.channels, self.width, self.blocks, self.levels = channels, width, blocks, levels
         self.signal = pooled_features(channels, width, blocks)
         self.behaviour = nn.Sequential(nn.Linear(4 * levels, width), nn.ReLU())
-        self.merge = nn.Linear(2 * width, levels)
+        self.power = nn.Sequential(nn.BatchNorm1d(4), nn.Linear(4, width), nn.ReLU())
+        self.merge = nn.Linear(3 * width, levels)
 
     def forward(self, signal: Tensor, probabilities: Tensor) -> Tensor:
         signal = signal.float().contiguous(memory_format=torch.channels_last)
         streams = self.signal(signal), self.behaviour(lp_pool(probabilities.float()))
-        return self.merge(torch.cat(streams, 1)).float()
+        return self.merge(torch.cat([*streams, self.power(moments(signal))], 1)).float()

@@ -1,5 +1,6 @@
 """Jammers. Each maps a reception, its labels and a PSR to the jammed signal."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
@@ -85,6 +86,23 @@ class Fgsm:
 
 
 @dataclass(frozen=True)
+class Universal:
+    """Each sample gets the mean gradient towards a random class, over the samples that drew it."""
+
+    victim: Scores
+    threat: Threat = ENERGY
+
+    def __call__(self, reception: Reception, labels: Tensor, psr_db: Power) -> Tensor:
+        targets = labels[torch.randint(len(labels), (4,))][torch.arange(len(labels)) % 4]
+        slopes = _gradient(
+            lambda y: -log_odds_of_error(self.victim(y), targets), reception.received
+        )
+        pooled = (targets[:, None] == targets).to(slopes) @ slopes.flatten(1)
+        budget = self.threat.budget(psr_db, reception.sent)
+        return reception.jammed(_at_full_power(self.threat, pooled.view_as(slopes).float(), budget))
+
+
+@dataclass(frozen=True)
 class Pgd:
     """A white-box jammer, which knows the signal, the noise and both channels."""
 
@@ -98,3 +116,29 @@ class Pgd:
 
         reach = self.threat.reach(psr_db, reception)
         return ascend(loss, reception.received, self.threat, reach, self.steps)
+
+
+@dataclass(frozen=True)
+class Agent:
+    """What defences train against: PGD for every second sample, and `Universal` for the others.
+
+    A defence that has met only jamming made for its own signal is not ready for a generator. PGD's
+    power stops at `ceiling`, past which no classifier could learn to resist it.
+    """
+
+    victim: Scores
+    threat: Threat
+    steps: int
+    ceiling: float = math.inf
+
+    def __call__(self, reception: Reception, labels: Tensor, psr_db: Power) -> Tensor:
+        jammers: list[Jammer] = [
+            Pgd(self.victim, self.threat, self.steps),
+            Universal(self.victim, self.threat),
+        ]
+        signal = reception.received.clone()
+        powers = torch.as_tensor(psr_db, device=signal.device).expand(len(signal)).clone()
+        powers[::2] = powers[::2].clamp_max(self.ceiling)
+        for first, jammer in enumerate(jammers[: len(signal)]):
+            signal[first::2] = jammer(reception[first::2], labels[first::2], powers[first::2])
+        return signal

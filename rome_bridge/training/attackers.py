@@ -39,9 +39,13 @@ def train_generator(
 
 
 def receiver_loss(receiver: Ensemble, signal: Tensor, labels: Tensor, levels: Tensor) -> Tensor:
-    """Equation 16: the cross-entropies of the experts' mean logits and of the detector."""
+    """Equation 16: the cross-entropies of the experts' mean logits and of the detector.
+
+    The second is capped, or a jammer would spend all its power on a detector it has already fooled.
+    """
     votes, level_logits = receiver.inspect(signal)
-    return F.cross_entropy(votes.mean(1), labels) + F.cross_entropy(level_logits, levels)
+    evasion = F.cross_entropy(level_logits, levels, reduction="none").clamp_max(3)
+    return F.cross_entropy(votes.mean(1), labels) + evasion.mean()
 
 
 def train_worst_case(receiver: Ensemble, levels: Levels, lesson: Lesson) -> Generator:

@@ -22,7 +22,7 @@ from rome_bridge.voting import vote_margins, weight_bounds
 _SAMPLES = 1000
 _RESERVES = (0.0, 0.3, 0.55, 0.75)
 _SHARPENINGS = (1.0, 4.0, 16.0, 64.0)
-_CLEAN_WORTH = 5  # a point of clean accuracy, in points of certified accuracy
+_CLEAN_WORTH = 2  # a point of clean accuracy, in points of certified accuracy
 _RESERVE_COST = 0.01  # among near equals, prefer the one that leaves the detector more
 
 

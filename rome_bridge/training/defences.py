@@ -9,20 +9,20 @@ from torch.nn import functional as F
 
 from rome_bridge.channel import Reception
 from rome_bridge.generator import Generator
-from rome_bridge.jammers import Generated, Jammer, Pgd
+from rome_bridge.jammers import Agent, Generated, Jammer
 from rome_bridge.levels import SPAN, uniform
 from rome_bridge.networks import ResNet
 from rome_bridge.training.attackers import untrained_generator
 from rome_bridge.training.lesson import Lesson
 
 
-def _agent(model: ResNet, lesson: Lesson) -> Pgd:
+def _agent(model: ResNet, lesson: Lesson) -> Agent:
     def scores(signal: Tensor) -> Tensor:  # the attack's passes must not move the statistics
         found = model.eval()(signal)
         model.train()
         return found
 
-    return Pgd(scores, lesson.threat, lesson.preset.agent_steps)
+    return Agent(scores, lesson.threat, lesson.preset.agent_steps, lesson.ceiling)
 
 
 def adversarial_training(

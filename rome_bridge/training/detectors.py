@@ -1,7 +1,6 @@
 """Training detectors to name the jammer's power level."""
 
 import math
-from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -12,30 +11,18 @@ from rome_bridge.channel import Reception
 from rome_bridge.detector import PowerDetector
 from rome_bridge.ensemble import Ensemble
 from rome_bridge.generator import Generator
-from rome_bridge.jammers import Generated, Jammer, Pgd, ascend
+from rome_bridge.jammers import Agent, Generated, ascend
 from rome_bridge.levels import Levels
-from rome_bridge.threat import Power
 from rome_bridge.training.attackers import receiver_loss
 from rome_bridge.training.lesson import Lesson
 
 _HARDENED = 0.15  # the share of batches whose agent attacks the detector too
 
 
-def _agent(experts: Ensemble, lesson: Lesson) -> Jammer:
-    """PGD against one expert, picked at random.
-
-    Every second sample gets what was made for another. A generator does not know the signal either,
-    and a detector that has met only jamming that opposes the signal does not notice one.
-    """
+def _agent(experts: Ensemble, lesson: Lesson) -> Agent:
+    """Against one expert, picked at random."""
     victim = experts.members[int(torch.randint(len(experts.members), ()))]
-    pgd = Pgd(lambda y: victim.surrogate(y, 32), lesson.threat, lesson.preset.agent_steps)
-
-    def jam(reception: Reception, labels: Tensor, psr_db: Power) -> Tensor:
-        rows = torch.arange(len(labels), device=labels.device) // 2 * 2
-        known = replace(reception[rows], coupling=reception.coupling)
-        return reception.received + (pgd(known, labels[rows], psr_db) - known.received)
-
-    return jam
+    return Agent(lambda y: victim.surrogate(y, 32), lesson.threat, lesson.preset.agent_steps)
 
 
 def train_detector(
