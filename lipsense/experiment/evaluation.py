@@ -72,7 +72,7 @@ def evaluate(
     seed: int,
     **full: int,
 ) -> Iterator[Outcome]:
-    """An outcome for each certifier and reasoning method. They share one attack, of `full` effort."""
+    """An outcome for each certifier and reasoning method. They share an attack of `full` effort."""
     timed = []
     pairs = [(name, method) for name in certifiers for method in methods]
     for name, method in tqdm(pairs, desc="certify", leave=False, disable=None):
