@@ -79,7 +79,7 @@ class Relaxation:
         options: dict[str, object] = {"relu": slopes, "activation_bound_option": slopes}
         # With sparse slopes alpha-CROWN can fail, or start below CROWN.
         options |= {"sparse_spec_alpha": False, "sparse_features_alpha": False}
-        pair = run(preprocessing, example[:1]).to(self.dtype).repeat_interleave(2, 0)
+        pair = run(preprocessing, example[:1].contiguous()).to(self.dtype).repeat_interleave(2, 0)
         plain = not any(isinstance(layer, layers.Residual) for layer in body)
         options["conv_mode"] = "patches" if plain and _is_square(body, pair) else "matrix"
         with _working_in(self.dtype):
@@ -89,7 +89,7 @@ class Relaxation:
     def forward(self, x: Tensor) -> Tensor:
         """The logits. In train mode this sets the batch norm statistics that `lower` then uses."""
         with _working_in(self.dtype):
-            return self.graph(run(self.preprocessing, x).to(self.dtype))
+            return self.graph(run(self.preprocessing, x.contiguous()).to(self.dtype))
 
     def lower(self, x: Tensor, eps: Tensor, matrix: Tensor, method: str) -> Tensor:
         """Lower bounds [batch, m] on matrix[b] . z. In l2 every sample gets the largest eps."""
@@ -109,6 +109,7 @@ class Relaxation:
         return slopes * (one - shift), offsets
 
     def _compute(self, x: Tensor, eps: Tensor, **options: object) -> Any:
+        x = x.contiguous()  # auto_LiRPA takes views, which fail on channels-last images
         if self.norm == "linf":
             low, high = propagate(self.preprocessing, *enclosing_box(x, eps, self.domain))
             extent = {"x_L": low.to(self.dtype), "x_U": high.to(self.dtype)}

@@ -271,3 +271,13 @@ def test_a_draw_outside_the_noise_ball_is_not_certified():
     receiver, signal = linear([[5, 0], [-5, 0]]), torch.tensor([[1.0, 0]] * 2)
     reception = Reception(signal, signal * torch.tensor([[1], [-1]]), 1, 0.01)
     assert certify(receiver, reception, -10, noise="ball").certified.tolist() == [True, False]
+
+
+@pytest.mark.parametrize("certifier", ["ibp", "crown"])
+def test_the_memory_layout_of_a_signal_changes_nothing(certifier, lirpa):
+    receiver, reception = sensor("resnet", 3), draw(6)
+    layout = {"memory_format": torch.channels_last}
+    other = replace(reception, received=reception.received.contiguous(**layout))
+    plain, found = (certify(receiver, r, -50, certifier=certifier) for r in (reception, other))
+    assert plain.certified.any()
+    assert torch.equal(plain.certified, found.certified)
