@@ -22,6 +22,6 @@ def report(suites: Sequence[str], shape: Sequence[int], device_name: str | None)
         print("\nOne groupsort model at the quick preset's size, 28 x 28 inputs\n")
         print(tabulate(certifiers.measure(device), "keys", "pipe", floatfmt=".3f"))
     if "reasoning" in suites:
-        print("\nMicroseconds a sample: every marginal for us, and a single one for pgmpy\n")
+        print("\nMicroseconds for one sample's marginals\n")
         print(tabulate(reasoning.marginals(), "keys", "pipe", floatfmt=".2f"), end="\n\n")
         print(tabulate(reasoning.bounds(), "keys", "pipe", floatfmt=".3f"))

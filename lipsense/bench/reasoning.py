@@ -22,6 +22,13 @@ def _logits(kb: KnowledgeBase, batch: int) -> torch.Tensor:
     return 2 * torch.randn(batch, len(kb.sensors), dtype=torch.float64, generator=seeded)
 
 
+def _pgmpy_seconds(network: Any, variables: list[str]) -> float:
+    from pgmpy.inference import VariableElimination
+
+    engine = VariableElimination(network)
+    return _seconds(lambda: [engine.query([name], show_progress=False) for name in variables])
+
+
 def marginals() -> list[dict[str, Any]]:
     """pgmpy's time leaves out building its network, which each new sample would need."""
     networks = {
@@ -32,16 +39,12 @@ def marginals() -> list[dict[str, Any]]:
     rows = []
     for name, kb in networks.items():
         logits = _logits(kb, 1000)
-        network = kb.to_pgmpy(logits[:1])
-        from pgmpy.inference import VariableElimination
-
-        first = [kb.program.variables[0].name]
-        theirs = _seconds(
-            functools.partial(VariableElimination(network).query, first, show_progress=False)
-        )
+        network, names = kb.to_pgmpy(logits[:1]), [v.name for v in kb.program.variables]
+        single, every = (_pgmpy_seconds(network, asked) for asked in (names[:1], names))
         one, many = (_seconds(functools.partial(kb.marginals, logits[:n])) / n for n in (1, 1000))
-        times = {"batch 1": 1e6 * one, "batch 1,000": 1e6 * many, "pgmpy": 1e6 * theirs}
-        rows.append({"rules": name, **times, "speed-up": theirs / many})
+        times = {"batch 1": one, "batch 1,000": many, "pgmpy": every, "pgmpy, one variable": single}
+        micro = {heading: 1e6 * seconds for heading, seconds in times.items()}
+        rows.append({"rules": name, **micro, "speed-up": every / many})
     return rows
 
 

@@ -60,4 +60,4 @@ def draw(rows: Sequence[Row], title: str, stem: str) -> dict[str, bytes]:
     for index, panel in enumerate(panels):
         _draw_panel(figure.add_subplot(lines, columns, index + 1), panel, styles)
     figure.suptitle(title, fontsize="medium", parse_math=False)
-    return as_files(figure, stem, columns + 2)
+    return as_files(figure, stem, columns + 1)
