@@ -37,7 +37,7 @@ class Regions(nn.Module):
             if len(window) >= x.ndim or not all(0 <= a < b <= size for (a, b), size in pairs):
                 raise InputError(f"the window {window} does not fit inputs of {list(x.shape[1:])}")
         cuts = ([slice(*ends) for ends in window] for window in self.windows)
-        return [x[(..., *cut)] for cut in cuts]  # type: ignore[arg-type]
+        return [x[(..., *cut)] for cut in cuts]  # type: ignore[index]
 
     def join(self, x: Tensor, output_of: Callable[..., Tensor]) -> Tensor:
         parts = list(map(output_of, self.networks, self.crops(x)))

@@ -1,20 +1,19 @@
-"""Variable elimination as a circuit, and the Numba passes over it.
+"""Variable elimination as a circuit.
 
 `value` holds the inputs, then the nodes. A row's score is its own plus the values that it lists.
 A node is the log-sum-exp of its rows or, if `hard`, their maximum. The last node is the root.
 """
 
-import math
+import functools
+import pkgutil
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
-import numba
 import numpy as np
 import torch
 
 Array = np.ndarray[Any, Any]
-compiled = numba.njit(cache=True, error_model="numpy", nogil=True)
 _WORTH_THREADS = 100_000  # rows visited
 
 
@@ -33,8 +32,14 @@ class Circuit(NamedTuple):
         return cls(*(part.astype(np.uint32) for part in parts), score)  # type: ignore[call-arg]
 
 
-def over_samples(kernel: Callable[..., Any], work: int, fixed: tuple, *batched: Array) -> list[Any]:
-    """Calls `kernel(*fixed, *batched)`, on torch's threads if `work` rows a sample repay them."""
+@functools.cache
+def _kernel(name: str) -> Callable[..., Any]:
+    return pkgutil.resolve_name(f"lipsense.reasoning.{name}")
+
+
+def over_samples(name: str, work: int, fixed: tuple, *batched: Array) -> list[Any]:
+    """Calls the kernel "module:function", on torch's threads if `work` rows a sample repay them."""
+    kernel = _kernel(name)
     threads = min(torch.get_num_threads(), len(batched[0]))
     if threads < 2 or work * len(batched[0]) < _WORTH_THREADS:
         return [kernel(*fixed, *batched)]
@@ -43,153 +48,11 @@ def over_samples(kernel: Callable[..., Any], work: int, fixed: tuple, *batched: 
         return list(pool.map(lambda part: kernel(*fixed, *part), parts))
 
 
-@compiled
-def collect(c: Circuit, hard: bool, value: Array, share: Array) -> float:
-    """Fills in the nodes' values, and each row's share of its node. Returns the root's value."""
-    first, start, terms, score = c
-    inputs = len(value) - len(first) + 1
-    for node in range(len(first) - 1):
-        top, best = -math.inf, -1
-        for row in range(first[node], first[node + 1]):
-            total = score[row]
-            for term in range(start[row], start[row + 1]):
-                total += value[terms[term]]
-            share[row] = total
-            if total > top:
-                top, best = total, row
-        total = 0.0
-        for row in range(first[node], first[node + 1]):
-            if row == best:
-                share[row] = 1.0
-            elif hard or share[row] == -math.inf:
-                share[row] = 0.0
-            else:
-                share[row] = math.exp(share[row] - top)
-            total += share[row]
-        if total != 1 and best >= 0:
-            top, scale = top + math.log(total), 1 / total
-            for row in range(first[node], first[node + 1]):
-                share[row] *= scale
-        value[inputs + node] = top if total == total else math.nan
-    return value[-1]
-
-
-@compiled
-def distribute(c: Circuit, share: Array, flow: Array) -> None:
-    """The root's gradient, which is each input's probability."""
-    first, start, terms, _ = c
-    inputs = len(flow) - len(first) + 1
-    for index in range(len(flow)):
-        flow[index] = 0.0
-    flow[-1] = 1.0
-    for node in range(len(first) - 2, -1, -1):
-        for row in range(first[node], first[node + 1]):
-            part = flow[inputs + node] * share[row]
-            for term in range(start[row], start[row + 1]):
-                flow[terms[term]] += part
-
-
-@compiled
-def forward(c: Circuit, hard: bool, z: Array, totals: Array, flows: Array) -> None:
-    """The root for each row of z, and the probabilities of the inputs that `flows` has room for."""
-    value, share = np.empty(z.shape[1] + len(c.first) - 1), np.empty(len(c.score))
-    for sample in range(len(z)):
-        for index in range(z.shape[1]):
-            value[index] = z[sample, index]
-        totals[sample] = collect(c, hard, value, share)
-        if flows.shape[1]:
-            distribute(c, share, value)
-            for index in range(flows.shape[1]):
-                flows[sample, index] = min(value[index], 1.0)
-
-
-@compiled
-def backward(c: Circuit, hard: bool, z: Array, seeds: Array, pulls: Array, out: Array) -> Array:
-    """The gradient of seeds * root + pulls . flows: in z to `out`, and in the rows' scores.
-
-    The root's Hessian is symmetric, so the second part is the flows' change along `pulls`.
-    """
-    first, start, terms, score = c
-    inputs, size = z.shape[1], z.shape[1] + len(first) - 1
-    flow, slope, change = np.empty(size), np.empty(size), np.empty(size)
-    share, row_slope, by_row = np.empty(len(score)), np.empty(len(score)), np.zeros(len(score))
-    for sample in range(len(z)):
-        for index in range(size):
-            flow[index] = z[sample, index] if index < inputs else 0.0
-            slope[index] = pulls[sample, index] if index < pulls.shape[1] else 0.0
-            change[index] = 0.0
-        collect(c, hard, flow, share)
-        distribute(c, share, flow)
-        for node in range(len(first) - 1):
-            for row in range(first[node], first[node + 1]):
-                row_slope[row] = 0.0
-                for term in range(start[row], start[row + 1]):
-                    row_slope[row] += slope[terms[term]]
-                slope[inputs + node] += share[row] * row_slope[row]
-        change[-1] = seeds[sample]
-        for node in range(len(first) - 2, -1, -1):
-            at = inputs + node
-            for row in range(first[node], first[node + 1]):
-                part = share[row] * (change[at] + flow[at] * (row_slope[row] - slope[at]))
-                by_row[row] += part
-                for term in range(start[row], start[row + 1]):
-                    change[terms[term]] += part
-        for index in range(inputs):
-            out[sample, index] = change[index]
-    return by_row
-
-
-@compiled
-def leads(c: Circuit, z: Array, out: Array) -> None:
-    """The best world's score minus the second best's."""
-    first, start, terms, score = c
-    inputs, size = z.shape[1], z.shape[1] + len(first) - 1
-    value, lead = np.empty(size), np.empty(size)
-    for sample in range(len(z)):
-        for index in range(inputs):
-            value[index], lead[index] = z[sample, index], math.inf
-        for node in range(len(first) - 1):
-            top = second = -math.inf
-            for row in range(first[node], first[node + 1]):
-                total, least = score[row], math.inf
-                for term in range(start[row], start[row + 1]):
-                    total, least = total + value[terms[term]], min(least, lead[terms[term]])
-                second = max(second, min(top, total), total - least)
-                top = max(top, total)
-            value[inputs + node] = top
-            lead[inputs + node] = top - second if second > -math.inf else math.inf
-        out[sample] = lead[-1]
-
-
-@compiled
-def support(c: Circuit, used: Array, rows: Array) -> None:
-    """Given the allowed inputs in `used`, marks the inputs, nodes and rows that some world uses.
-
-    Probabilities could not tell this, because they underflow.
-    """
-    first, start, terms, _ = c
-    inputs = len(used) - len(first) + 1
-    for node in range(len(first) - 1):
-        used[inputs + node] = False
-        for row in range(first[node], first[node + 1]):
-            rows[row] = True
-            for term in range(start[row], start[row + 1]):
-                rows[row] &= used[terms[term]]
-            used[inputs + node] |= rows[row]
-    for index in range(len(used) - 1):
-        used[index] = False
-    for node in range(len(first) - 2, -1, -1):
-        for row in range(first[node], first[node + 1]):
-            rows[row] &= used[inputs + node]
-            for term in range(start[row], start[row + 1]):
-                used[terms[term]] |= rows[row]
-
-
 def used_by_worlds(c: Circuit, allowed: Array) -> tuple[Array, Array]:
-    """`support`, as Boolean arrays over the inputs and over the rows."""
+    """Boolean arrays: the inputs and the rows that some world of allowed inputs uses."""
     used, rows = np.zeros(len(allowed) + len(c.first) - 1, bool), np.empty(len(c.score), bool)
     used[: len(allowed)] = allowed
-    support(c, used, rows)
+    _kernel("passes:support")(c, used, rows)
     return used[: len(allowed)], rows
 
 

@@ -10,7 +10,6 @@ from functools import cached_property
 import numpy as np
 
 from lipsense.errors import InputError
-from lipsense.reasoning import odds_kernels
 from lipsense.reasoning.circuit import Array, Circuit, over_samples, settled
 
 METHODS = ("exact", "lagrangian")
@@ -71,10 +70,10 @@ class Odds:
         ends = [np.ascontiguousarray(end) for end in box]
         fixed = self.circuit, self.hard, *np.where([self.a, self.b], 0, -np.inf), free
         if method.name == "exact" or not len(free):
-            over_samples(odds_kernels.corners, self.exact_cost, fixed, *ends, out)
+            over_samples("odds_kernels:corners", self.exact_cost, fixed, *ends, out)
         else:
             branches = min(int(method.branches), 2 ** len(free) - 1)
             work = 40 * rows * (1 + 2 * branches)
-            over_samples(odds_kernels.lagrangian, work, (*fixed, branches), *ends, out)
+            over_samples("odds_kernels:lagrangian", work, (*fixed, branches), *ends, out)
             slack *= 1 + widths.sum(1)  # the tangent's slope is rounded too
         return out - slack - widths[:, ~self.sensed].sum(1)  # no input moves the odds faster than 1

@@ -8,7 +8,8 @@ import math
 
 import numpy as np
 
-from lipsense.reasoning.circuit import Array, Circuit, collect, compiled, distribute
+from lipsense.reasoning.circuit import Array, Circuit
+from lipsense.reasoning.passes import collect, compiled, distribute
 
 STEPS = 50
 

@@ -37,7 +37,7 @@ class _Inference(torch.autograd.Function):
             ctx.circuit = tree.circuit._replace(score=tree.counts @ as_array(weights))
         ctx.save_for_backward(z, weights)
         out = np.empty(len(z)), np.empty((len(z), columns))
-        over_samples(circuit.forward, tree.rows, (ctx.circuit, hard), as_array(z), *out)
+        over_samples("passes:forward", tree.rows, (ctx.circuit, hard), as_array(z), *out)
         return torch.from_numpy(out[0]).to(z.device), torch.from_numpy(out[1]).to(z.device)
 
     @staticmethod
@@ -45,7 +45,7 @@ class _Inference(torch.autograd.Function):
     def backward(ctx: Any, *pulls: Tensor) -> tuple[Tensor | None, ...]:
         (z, weights), tree = ctx.saved_tensors, ctx.tree
         arrays = *map(as_array, (z, *pulls)), np.empty(z.shape)
-        by_row = sum(over_samples(circuit.backward, tree.rows, (ctx.circuit, ctx.hard), *arrays))
+        by_row = sum(over_samples("passes:backward", tree.rows, (ctx.circuit, ctx.hard), *arrays))
         if weights is not None:
             weights = torch.from_numpy(tree.counts.T @ by_row).to(weights)
         return None, torch.from_numpy(arrays[-1]).to(z), weights, None, None
@@ -113,7 +113,7 @@ class JunctionTree:
     def lead(self, z: Tensor) -> Tensor:
         """[batch]: the best world's score minus the second best's."""
         out = np.empty(len(z))
-        over_samples(circuit.leads, self.rows, (self.circuit,), self._padded(as_array(z), 0), out)
+        over_samples("passes:leads", self.rows, (self.circuit,), self._padded(as_array(z), 0), out)
         return torch.from_numpy(out).to(z.device)
 
     def _padded(self, by_atom: Array, filler: float) -> Array:
