@@ -112,7 +112,7 @@ def certify(
     sensors give arbitrary logits. Without `search` only eps is tried, so each radius is eps or 0.
     """
     check_budget(norm, eps := float(eps))
-    if faults not in range(1 << 31):
+    if not 0 <= faults < 1 << 31 or faults % 1:
         raise InputError(f"faults must be a number of sensors, got {faults}")
     asked = None if reasoning is None else Method(reasoning, branches)
     sensing = Sensing(model, x, norm, certifier)
