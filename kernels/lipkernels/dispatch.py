@@ -6,15 +6,16 @@ import importlib.util
 from types import ModuleType
 
 import torch
-from torch import Tensor
+from torch import _C, Tensor
 
 from lipkernels import reference
 
 MAX_RANKS = 32  # the kernels hold the k largest gaps, or a whole group, in registers or L1
+_PLAIN = Tensor, torch.nn.Parameter
 
 
 @functools.cache
-def _for_device(kind: str) -> ModuleType:
+def for_device(kind: str) -> ModuleType:
     if kind == "cpu" or (
         kind == "cuda" and torch.version.cuda and importlib.util.find_spec("cupy")
     ):
@@ -22,9 +23,30 @@ def _for_device(kind: str) -> ModuleType:
     return reference
 
 
+def unobserved(x: Tensor, w: Tensor) -> bool:
+    """Whether these are plain CPU float32 matrices that no autograd, tracer or transform follows.
+
+    They may then skip torch's dispatcher, which takes longer than a small layer's arithmetic.
+    """
+    return (
+        not torch.compiler.is_compiling()
+        and type(x) in _PLAIN
+        and type(w) in _PLAIN
+        and x.dtype is w.dtype is torch.float32
+        and x.is_cpu
+        and w.is_cpu
+        and x.is_contiguous()
+        and w.is_contiguous()
+        and not (x.is_neg() or w.is_neg())
+        and not ((x.requires_grad or w.requires_grad) and torch.is_grad_enabled())
+        and not (_C._len_torch_dispatch_stack() or _C._are_functorch_transforms_active())
+        and not _C._is_tracing()
+    )
+
+
 def implementation(x: Tensor, *others: Tensor, ranks: int = 1) -> ModuleType:
     """Numba for float32 on the CPU, CuPy (if installed) for float32 on CUDA, else the reference."""
     empty = any(tensor.numel() == 0 for tensor in (x, *others))
     if empty or x.dtype != torch.float32 or ranks > MAX_RANKS:
         return reference
-    return _for_device(x.device.type)
+    return for_device(x.device.type)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from lipkernels import dispatch
 from lipkernels.operators import ops
 from lipkernels.reference import MASK_ROWS
 
@@ -43,6 +44,10 @@ def distance(x: Tensor, w: Tensor, p: float = math.inf, *, mask: Tensor | None =
     p is a power of two from 2 to 1,024, or infinity. At finite p, a Boolean `mask` of shape
     [ceil(batch / 32), in] says which inputs each run of 32 samples keeps.
     """
+    if p == math.inf and mask is None and dispatch.unobserved(x, w):
+        ours, theirs = x.shape, w.shape
+        if len(ours) == len(theirs) == 2 and ours[1] == theirs[1] and 0 not in ours + theirs:
+            return dispatch.for_device("cpu").distance(x, w, p, None)
     _check(w, x)
     if p not in POWERS:
         raise ValueError(f"p must be a power of two from 2 to 1024, or infinity, got {p}")

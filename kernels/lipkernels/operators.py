@@ -106,8 +106,10 @@ def _save_order(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 def _distance_gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     x, w, y, mask = ctx.saved_tensors
     if math.isinf(ctx.p):
-        da, dc, dw = _ranked_gradients(x, x, w, w.new_ones(1), grad)
-        return da + dc, dw, None, None
+        index = ops.ranking(x, x, w, 1)[0].long()
+        share = grad * (x.gather(1, index) - w.gather(1, index.T).T).sign_()
+        dx = x.new_zeros(x.shape).scatter_add_(1, index, share)
+        return dx, w.new_zeros(w.shape).scatter_add_(1, index.T, -share.T), None, None
     need_x, need_w = ctx.needs_input_grad[:2]
     dx, dw = ops.distance_backward(x, w, y, grad, ctx.p, mask, need_x, need_w)
     return dx if need_x else None, dw if need_w else None, None, None

@@ -14,11 +14,6 @@ TINY = torch.finfo(torch.float32).tiny
 CHUNK_PAIRS = 1 << 22
 
 
-def negligible_ratio(p: float) -> float:
-    """The |x - w| / norm under which a term adds less than 2^-60 to a norm or to its gradient."""
-    return float(2.0 ** (-60 / (p - 1)))
-
-
 def _chunks(x: Tensor, w: Tensor) -> Iterator[tuple[slice, slice]]:
     outputs = max(1, min(len(w), CHUNK_PAIRS // x.shape[1]))
     rows = max(1, CHUNK_PAIRS // (outputs * x.shape[1]))

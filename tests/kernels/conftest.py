@@ -25,8 +25,8 @@ def device(request, monkeypatch):
         return "cuda"
     if request.param == "reference":
         monkeypatch.setattr(reference, "CHUNK_PAIRS", 5000)
-        monkeypatch.setattr(dispatch, "_for_device", lambda kind: reference)
+        monkeypatch.setattr(dispatch, "for_device", lambda kind: reference)
     elif request.param == "emulated-cuda":
         monkeypatch.setattr(cuda.runtime, "launch", request.getfixturevalue("emulator").launch)
-        monkeypatch.setattr(dispatch, "_for_device", lambda kind: cuda)
+        monkeypatch.setattr(dispatch, "for_device", lambda kind: cuda)
     return "cpu"

@@ -1,65 +1,119 @@
 """The lp distance, its gradient and the l-infinity interval, on the CPU."""
 
 import math
+from typing import Any
 
 import numpy as np
 import torch
 from numba import prange
 from torch import Tensor
 
+from lipkernels.cpu import direct
 from lipkernels.cpu import tile as t
+from lipkernels.cpu.machine import FLUSH_TO_ZERO, swap_flushing
 from lipkernels.cpu.panels import Array, enter, helper, kernel, launch, scratch, share
 from lipkernels.cpu.tile import LANES, ROWS
-from lipkernels.reference import MASK_ROWS, TINY, negligible_ratio
+from lipkernels.reference import MASK_ROWS, TINY
+
+_UNSCALED_LEVELS = 4  # up to p = 16, the powers of ordinary distances fit float32
+_LEAST_TOTAL = 2.0**-80  # above it, the terms that were flushed to zero do not matter
 
 
 @helper
-def _norm_tile(
-    x: Array, panel: Array, kept: Array, y: Array, b: int, j: int, levels: int, floor: float
-) -> None:
+def _largest(x: Array, panel: Array, kept: Array, b: int) -> Any:
     top = t.full(0.0)
     for i in kept:
         top = t.larger(top, t.magnitude(t.column(x, b, i) - t.row(panel, i)))
-    if levels:
-        # Dividing by the largest term prevents overflow, and the floor prevents slow denormals.
-        unit = t.larger(top, t.full(TINY))
-        scale, total = t.full(1.0) / unit, t.full(0.0)
-        for i in kept:
-            term = t.magnitude((t.column(x, b, i) - t.row(panel, i)) * scale)
-            term = t.larger(term, t.full(floor))
-            for _ in range(levels - 1):
-                term = term * term
-            total = t.multiply_add(term, term, total)
-        for _ in range(levels):
-            total = t.sqrt(total)
-        norm = t.if_less(top, t.full(TINY), top, unit * total)
-        top = t.if_less(top, t.full(np.inf), norm, top)
-    t.store(y, b, j, top)
+    return top
+
+
+@helper
+def _powers(x: Array, panel: Array, kept: Array, b: int, levels: int, scale: Any) -> Any:
+    """The sum of ((x - w) * scale)^p. The scale may be None."""
+    total = t.full(0.0)
+    for i in kept:
+        term = t.column(x, b, i) - t.row(panel, i)
+        if scale is not None:
+            term = term * scale
+        if levels >= 3:
+            term = term * term
+            term = term * term
+        for _ in range(levels - 3 if levels >= 3 else levels - 1):
+            term = term * term
+        total = t.multiply_add(term, term, total)
+    return total
+
+
+@helper
+def _root(total: Any, levels: int) -> Any:
+    for _ in range(levels):
+        total = t.sqrt(total)
+    return total
+
+
+@helper
+def _norm(x: Array, panel: Array, kept: Array, b: int, levels: int, guess: Any) -> Any:
+    """One pass if the powers fit float32 in units of `guess`; else a pass finds the right unit."""
+    if levels <= _UNSCALED_LEVELS:
+        guess, total = t.full(1.0), _powers(x, panel, kept, b, levels, None)
+    else:
+        total = _powers(x, panel, kept, b, levels, t.full(1.0) / guess)
+    least, infinity = t.full(_LEAST_TOTAL), t.full(np.inf)
+    quick = guess * _root(total, levels)
+    if t.all_less(least, total) and t.all_less(total, infinity):
+        return quick
+    top = _largest(x, panel, kept, b)
+    unit = t.larger(top, t.full(TINY))
+    norm = unit * _root(_powers(x, panel, kept, b, levels, t.full(1.0) / unit), levels)
+    norm = t.if_less(top, infinity, t.if_less(top, t.full(TINY), top, norm), top)
+    return t.if_less(least, total, t.if_less(total, infinity, quick, norm), norm)
+
+
+@helper
+def _typical(panel: Array, spread: float) -> Any:
+    """A guess at each neuron's distances, from its largest weight and the inputs' usual size."""
+    top = t.full(0.0)
+    for i in range(len(panel)):
+        top = t.larger(top, t.magnitude(t.row(panel, i)))
+    return top + t.full(spread)
 
 
 @kernel
-def _forward(
-    x: Array, w: Array, mask: Array, y: Array, levels: int, floor: float, panels: Array
-) -> None:
+def _forward(x: Array, w: Array, mask: Array, y: Array, levels: int, panels: Array) -> None:
     for thread in prange(len(panels)):
-        first, last, per_panel = share(np.intp(thread), len(panels), len(x), len(w))
-        kept, count, listed = np.empty(x.shape[1], np.intp), 0, -1
-        for unit in range(first, last):
-            b, j = enter(unit, first, per_panel, w, panels[thread])
-            group = min(b // MASK_ROWS, len(mask) - 1)
-            if group != listed:
-                count, listed = 0, group
-                for i in range(x.shape[1]):
-                    kept[count] = i
-                    count += mask[group, i]
-            _norm_tile(x, panels[thread], kept[:count], y, b, j, levels, floor)
+        _forward_share(x, w, mask, y, levels, panels, np.intp(thread))
+
+
+@helper
+def _forward_share(
+    x: Array, w: Array, mask: Array, y: Array, levels: int, panels: Array, thread: int
+) -> None:
+    first, last, per_panel = share(thread, len(panels), len(x), len(w))
+    kept, count, listed = np.empty(x.shape[1], np.intp), 0, -1
+    panel, guess = panels[thread], t.full(1.0)
+    mode = swap_flushing(FLUSH_TO_ZERO if levels else 0)
+    for unit in range(first, last):
+        b, j = enter(unit, first, per_panel, w, panel)
+        group = min(b // MASK_ROWS, len(mask) - 1)
+        if group != listed:
+            count, listed = 0, group
+            for i in range(x.shape[1]):
+                kept[count] = i
+                count += mask[group, i]
+        if levels > _UNSCALED_LEVELS and (b == 0 or unit == first):
+            guess = _typical(panel, 0.5)
+        if levels:
+            t.store(y, b, j, _norm(x, panel, kept[:count], b, levels, guess))
+        else:
+            t.store(y, b, j, _largest(x, panel, kept[:count], b))
+    swap_flushing(mode)
 
 
 @helper
 def _gradient_tile(
     x: Array,
     strip: Array,
-    floors: Array,
+    keep: Any,
     scale: Array,
     grad: Array,
     dx: Array,
@@ -70,8 +124,9 @@ def _gradient_tile(
 ) -> None:
     inputs, total = t.load(x, b, i), t.full(0.0)
     for j in range(scale.shape[1]):
-        ratio = (inputs - t.row(strip, j)) * t.column(scale, b, j)
-        power = t.if_less(t.magnitude(ratio), t.row(floors, 0), t.full(0.0), ratio)
+        power = (inputs - t.row(strip, j)) * t.column(scale, b, j)
+        if keep is not None:
+            power = t.if_less(t.full(0.0), t.row(keep, 0), power, t.full(0.0))
         if levels > 1:  # exponents 3 or 7, then e -> 4e + 3, reach p - 1 in few products
             square = power * power
             power = cube = square * power
@@ -96,15 +151,14 @@ def _backward(
     dx: Array,
     dw: Array,
     levels: int,
-    floor: float,
     strips: Array,
     dstrips: Array,
 ) -> None:
     # Lanes run over inputs here, so each thread owns whole columns of both gradients.
-    count = (x.shape[1] + LANES - 1) // LANES
+    count, masked = (x.shape[1] + LANES - 1) // LANES, not mask.all()
     for thread in prange(len(strips)):
         strip, dstrip = strips[thread], dstrips[thread]
-        floors = np.empty((1, LANES), np.float32)
+        keep, mode = np.empty((1, LANES), np.float32), swap_flushing(FLUSH_TO_ZERO)
         for i in range(
             np.intp(thread) * count // len(strips) * LANES,
             (np.intp(thread) + 1) * count // len(strips) * LANES,
@@ -114,13 +168,15 @@ def _backward(
                 t.put(strip, j, t.load(w, j, i))
                 t.put(dstrip, j, t.full(0.0))
             for b in range(0, len(x), ROWS):
-                if b % MASK_ROWS == 0:
-                    keep = mask[min(b // MASK_ROWS, len(mask) - 1)]
-                    for lane in range(LANES):
-                        floors[0, lane] = floor if keep[min(i + lane, len(keep) - 1)] else np.inf
-                _gradient_tile(x, strip, floors, scale, grad, dx, dstrip, b, i, levels)
+                if not masked:
+                    _gradient_tile(x, strip, None, scale, grad, dx, dstrip, b, i, levels)
+                    continue
+                for lane in range(LANES):
+                    keep[0, lane] = mask[b // MASK_ROWS, min(i + lane, x.shape[1] - 1)]
+                _gradient_tile(x, strip, keep, scale, grad, dx, dstrip, b, i, levels)
             for j in range(0, len(w), ROWS):
                 t.store(dw, j, i, t.get(dstrip, j))
+        swap_flushing(mode)
 
 
 @helper
@@ -153,9 +209,11 @@ def _or_all(mask: Tensor | None, x: Tensor) -> Tensor:
 
 
 def distance(x: Tensor, w: Tensor, p: float, mask: Tensor | None) -> Tensor:
+    if p == math.inf and (y := direct.distance(x, w)) is not None:
+        return y
     y = x.new_empty(len(x), len(w))
     levels = 0 if math.isinf(p) else int(math.log2(p))
-    launch(_forward, x, w, _or_all(mask, x), y, levels, negligible_ratio(p), scratch(x.shape[1]))
+    launch(_forward, x, w, _or_all(mask, x), y, levels, scratch(x.shape[1]))
     return y
 
 
@@ -173,20 +231,8 @@ def distance_backward(
     if len(x) % ROWS:  # rows past the batch must add nothing to the weights' gradient
         scale, grad = (torch.nn.functional.pad(a, (0, 0, 0, 1)) for a in (scale, grad))
     rows = len(w) + ROWS
-    launch(
-        _backward,
-        x,
-        w,
-        _or_all(mask, x),
-        scale,
-        grad,
-        dx,
-        dw,
-        int(math.log2(p)),
-        negligible_ratio(p),
-        scratch(rows),
-        scratch(rows),
-    )
+    levels, strips = int(math.log2(p)), (scratch(rows), scratch(rows))
+    launch(_backward, x, w, _or_all(mask, x), scale, grad, dx, dw, levels, *strips)
     return dx, dw
 
 

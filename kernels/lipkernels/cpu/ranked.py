@@ -80,15 +80,29 @@ def _ranking_tile(
         t.store(index[rank], b, j, t.get(places, rank * ROWS))
 
 
+@helper
+def _farthest_tile(x: Array, panel: Array, index: Array, b: int, j: int) -> None:
+    """The ranking of a point with k = 1, which fits in registers."""
+    top, place = t.full(0.0), t.full(np.int32(0))
+    for i in range(len(panel)):
+        gap = t.magnitude(t.column(x, b, i) - t.row(panel, i))
+        top, place = t.larger(top, gap), t.if_less(top, gap, t.full(np.int32(i)), place)
+    t.store(index, b, j, place)
+
+
 @kernel
 def _ranking(
     a: Array, c: Array, w: Array, index: Array, panels: Array, stacks: Array, places: Array
 ) -> None:
+    farthest = len(index) == 1 and a.ctypes.data == c.ctypes.data
     for thread in prange(len(panels)):
         first, last, per_panel = share(np.intp(thread), len(panels), len(a), len(w))
         for unit in range(first, last):
             b, j = enter(unit, first, per_panel, w, panels[thread])
-            _ranking_tile(a, c, panels[thread], stacks[thread], places[thread], index, b, j)
+            if farthest:
+                _farthest_tile(a, panels[thread], index[0], b, j)
+            else:
+                _ranking_tile(a, c, panels[thread], stacks[thread], places[thread], index, b, j)
 
 
 def ranked_sum(a: Tensor, c: Tensor, w: Tensor, coefficients: Tensor) -> Tensor:

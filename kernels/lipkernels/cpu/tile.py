@@ -5,6 +5,7 @@ registers, as a matrix product does. It emits portable LLVM vector code and no f
 so every operation rounds as IEEE 754 says. All arrays must be C-contiguous and two-dimensional.
 """
 
+import functools
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -250,6 +251,18 @@ def if_less(_: Any, a: Any, b: Any, then: Any, otherwise: Any) -> Any:
     """`then` where a < b, and `otherwise` elsewhere, NaNs included."""
     emit = _lanewise(lambda ir_, a, b, t, f: ir_.select(ir_.fcmp_ordered("<", a, b), t, f))
     return _tile(a, b, then, otherwise), emit
+
+
+@intrinsic
+def all_less(_: Any, a: Any, b: Any) -> Any:
+    """Whether a < b in every lane. A NaN is not."""
+
+    def generate(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+        pairs = zip(*(_split(builder, arg) for arg in args), strict=True)
+        less = functools.reduce(builder.and_, (builder.fcmp_ordered("<", *pair) for pair in pairs))
+        return _call(builder, f"llvm.vector.reduce.and.v{WIDTH}i1", ir.IntType(1), less)
+
+    return types.boolean(a, b), generate
 
 
 def _define_operator(function: Callable[..., Any], instruction: str) -> None:

@@ -1,0 +1,45 @@
+"""What Numba lacks for scalars: the denormal mode, and arrays at an address."""
+
+import platform
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+FLUSH_TO_ZERO = 0x8000
+_X86 = platform.machine().lower() in ("x86_64", "amd64")  # others take denormals at full speed
+_I32 = ir.IntType(32)
+
+
+@intrinsic
+def swap_flushing(_: Any, flag: Any) -> Any:
+    """Set this thread's flush-to-zero bit to `flag`, 0 or FLUSH_TO_ZERO, and return the old one."""
+
+    def generate(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+        if not _X86:
+            return _I32(0)
+        slot = cgutils.alloca_once(builder, _I32)
+        kind = ir.FunctionType(ir.VoidType(), [slot.type])
+        read, write = (
+            cgutils.get_or_insert_function(builder.module, kind, f"llvm.x86.sse.{name}mxcsr")
+            for name in ("st", "ld")
+        )
+        builder.call(read, [slot])
+        old = builder.load(slot)
+        builder.store(builder.or_(builder.and_(old, _I32(~FLUSH_TO_ZERO)), args[0]), slot)
+        builder.call(write, [slot])
+        return builder.and_(old, _I32(FLUSH_TO_ZERO))
+
+    return types.int32(types.int32), generate
+
+
+@intrinsic
+def floats_at(_: Any, address: Any) -> Any:
+    """A pointer for `numba.carray`."""
+
+    def generate(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+        return builder.inttoptr(args[0], ir.FloatType().as_pointer())
+
+    return types.CPointer(types.float32)(types.intp), generate
