@@ -9,7 +9,10 @@ if TYPE_CHECKING:
     from lipsense.bounds.lipschitz import layer_constants as layer_constants
     from lipsense.certification import Certificate as Certificate
     from lipsense.certification import certify as certify
+    from lipsense.conversion import convert as convert
     from lipsense.errors import InputError as InputError
+    from lipsense.experiment.runner import train as train
+    from lipsense.exporting import export as export
     from lipsense.model import Classifier as Classifier
     from lipsense.reasoning.decision import Reasoner as Reasoner
     from lipsense.reasoning.interface import Interface as Interface
@@ -24,12 +27,15 @@ __all__, __getattr__, __dir__ = exports(
     ("layers", "rules"),
     attack=["pgd"],
     certification=["Certificate", "certify"],
+    conversion=["convert"],
     errors=["InputError"],
+    exporting=["export"],
     model=["Classifier"],
     storage=["load", "save"],
     strings=["StringReader"],
     **{
         "bounds.lipschitz": ["layer_constants"],
+        "experiment.runner": ["train"],
         "reasoning.decision": ["Reasoner"],
         "reasoning.interface": ["Interface"],
         "reasoning.learning": ["learn_weights"],

@@ -1,6 +1,7 @@
 """Projected gradient descent against the whole pipeline, sensors and reasoning together."""
 
 import math
+from collections.abc import Sequence
 from typing import Protocol
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor, nn
 
 from lipsense.errors import InputError
 from lipsense.model import CHUNK, as_classifier
-from lipsense.threat import Ball, check_budget, per_sample
+from lipsense.threat import Ball, ScaledBall, check_budget, checked_units, per_sample
 
 # A maximum passes its gradient to one input, so distance layers lend that of an lp norm instead.
 _POWERS = (16.0, 32.0, 64.0, 256.0)
@@ -94,16 +95,26 @@ def search(
 
 
 def pgd(
-    model: nn.Module, x: Tensor, y: Tensor, norm: str = "linf", eps: float = 0.0, **effort: int
+    model: nn.Module,
+    x: Tensor,
+    y: Tensor,
+    norm: str = "linf",
+    eps: float = 0.0,
+    *,
+    units: Sequence[float] | Tensor | None = None,
+    **effort: int,
 ) -> tuple[Tensor, Tensor]:
     """Look within eps of x for inputs that `model` does not classify as y.
 
     Returns the inputs found (x where there is none), and a Boolean [batch] that marks them. There
     are `restarts` = 5 runs of `steps` = 40, under `seed` = 0. The first starts at x; each later one
-    starts at random and aims at the next closest class.
+    starts at random and aims at the next closest class. `units` is as in `certify`.
     """
     check_budget(norm, eps)
-    model = as_classifier(model)
+    model = as_classifier(model, x)
     model.check_inputs(x)
     budgets = x.new_full((len(x),), eps, dtype=torch.float64)
-    return search(model, x, y, Ball(norm, model.domain), budgets, **effort)
+    ball = Ball(norm, model.domain)
+    if (units := checked_units(units, x)) is not None:
+        ball = ScaledBall(norm, model.domain, units=units)
+    return search(model, x, y, ball, budgets, **effort)

@@ -1,6 +1,7 @@
 """`certify`: the proof that a prediction holds within a budget."""
 
 import functools
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +15,7 @@ from lipsense.layers import Smoothed
 from lipsense.model import Classifier, as_classifier
 from lipsense.reasoning.odds import Method
 from lipsense.search import Margins, holds, largest_radius
-from lipsense.threat import check_budget
+from lipsense.threat import check_budget, checked_units
 
 ABSTAIN = -1
 
@@ -46,28 +47,50 @@ def default_certifier(model: Classifier, norm: str) -> str:
     return "interval" if norm == "linf" else "radius"
 
 
+def by_class(classes: Tensor, chosen: Tensor, size: int) -> Iterator[tuple[int, Tensor]]:
+    """The chosen rows in batches of one class, because those share their matrix C."""
+    for y in classes[chosen].unique().tolist():
+        for rows in (chosen & (classes == y)).nonzero()[:, 0].split(size):
+            yield y, rows
+
+
 class Sensing:
     """One batch under one certifier, ready to bound its margins at any budget."""
 
-    def __init__(self, model: nn.Module, x: Tensor, norm: str, certifier: str | None) -> None:
-        self.model = model = as_classifier(model)
+    def __init__(
+        self,
+        model: nn.Module,
+        x: Tensor,
+        norm: str,
+        certifier: str | None,
+        units: Sequence[float] | Tensor | None = None,
+    ) -> None:
+        self.model = model = as_classifier(model, x)
         model.check_inputs(x)
         model.check_weights()
         x = x.clone() if x.is_inference() else x
         self.norm, self.certifier = norm, certifier or default_certifier(model, norm)
         example, logits = x[:1] if len(x) else x.new_zeros(1, *x.shape[1:]), model.logits(x)
-        self.engine = bounds.create(self.certifier, model.network, example, norm, model.domain)
-        self.scores, self._prepared = model.decide(logits), self.engine.prepare(x, logits)
+        threat = norm, model.domain, checked_units(units, x)
+        engines = [
+            bounds.create(n, model.network, example, *threat) for n in self.certifier.split("+")
+        ]
+        self.engine, self._stages = engines[0], [(e, e.prepare(x, logits)) for e in engines]
+        self.scores = model.decide(logits)
         self.sane = self.scores.isfinite().all(1) & logits.isfinite().all(1)
 
     def margins(self, rows: Tensor, eps: Tensor, classes: Tensor, **options: Any) -> Tensor:
-        """[rows, classes - 1]: lower bounds on the score of classes[row] minus each other one."""
+        """[rows, classes - 1]: lower bounds on the score of classes[row] minus each other one.
+
+        Each certifier after the first bounds only the rows that are still unproven.
+        """
         found = eps.new_full((len(rows), self.scores.shape[1] - 1), torch.nan)
-        wanted, sane = classes[rows], self.sane[rows]
-        for y in wanted[sane].unique().tolist():  # samples of one class share their matrix C
-            for part in (sane & (wanted == y)).nonzero()[:, 0].split(self.engine.batch_size):
-                reach = self.engine.bounds(self._prepared[rows[part]], eps[part])
-                found[part] = self.model.margins(reach, y, **options)
+        wanted, unproven = classes[rows], self.sane[rows]
+        for engine, prepared in self._stages:
+            for y, part in by_class(wanted, unproven, engine.batch_size):
+                reach = engine.bounds(prepared[rows[part]], eps[part])
+                found[part] = found[part].fmax(self.model.margins(reach, y, **options))
+            unproven = unproven & ~holds(found)
         return found
 
     def certificate(
@@ -81,7 +104,7 @@ class Sensing:
         certified = holds(at_eps)
         radius = budget * certified
         if search and engine.search_steps:
-            start = clock(device)
+            start, self._stages = clock(device), self._stages[:1]  # the rest are too slow to search
             radius = largest_radius(margins, budget, at_eps, engine.search_steps)
             seconds = clock(device) - start
         if engine.confidence is not None:
@@ -98,6 +121,7 @@ def certify(
     norm: str = "linf",
     eps: float = 0.0,
     *,
+    units: Sequence[float] | Tensor | None = None,
     certifier: str | None = None,
     reasoning: str | None = None,
     branches: int = 0,
@@ -106,16 +130,18 @@ def certify(
 ) -> Certificate:
     """Certify `model` on the batch x against changes of at most eps, in x's own units.
 
-    `model` is a `Classifier` or an `nn.Sequential`. `certifier` bounds the sensors, and defaults
-    to the model's own. `reasoning` is "exact" or "lagrangian", and defaults to the tightest that
-    is affordable; `branches` tightens the latter. The certificate also holds if any `faults`
-    sensors give arbitrary logits. Without `search` only eps is tried, so each radius is eps or 0.
+    `model` is a `Classifier` or any module that `convert` takes. With `units`, one a feature,
+    the norm is that of change / units. `certifier` bounds the sensors, and defaults to the model's
+    own; "interval+crown" tries the second only where the first fails at eps. `reasoning` is "exact"
+    or "lagrangian", and defaults to the tightest that is affordable; `branches` tightens the
+    latter. The certificate also holds if any `faults` sensors give arbitrary logits. Without
+    `search` only eps is tried, so each radius is eps or 0.
     """
     check_budget(norm, eps := float(eps))
     if not 0 <= faults < 1 << 31 or faults % 1:
         raise InputError(f"faults must be a number of sensors, got {faults}")
     asked = None if reasoning is None else Method(reasoning, branches)
-    sensing = Sensing(model, x, norm, certifier)
+    sensing = Sensing(model, x, norm, certifier, units)
     reasoner, prediction = sensing.model.reasoner, sensing.scores.argmax(1)
     method = (asked or Method(reasoner.best_method, branches)) if reasoner else None
     margins = functools.partial(sensing.margins, classes=prediction, method=method, faults=faults)

@@ -1,5 +1,7 @@
 """Choosing, describing and timing the hardware."""
 
+import functools
+import os
 import time
 
 import torch
@@ -8,13 +10,31 @@ from lipsense.errors import InputError
 
 
 def choose_device(name: str | None) -> torch.device:
-    """The named device, or CUDA where there is one."""
+    """The named device, or CUDA where there is one. Under torchrun each process has its own GPU."""
     try:
         device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
+        if device.type == "cuda" and device.index is None and "LOCAL_RANK" in os.environ:
+            torch.cuda.set_device(device := torch.device("cuda", int(os.environ["LOCAL_RANK"])))
         torch.zeros(1, dtype=torch.float64, device=device).item()
     except (RuntimeError, AssertionError, TypeError, ImportError) as error:
         raise InputError(f"cannot use the device {name}: {str(error).splitlines()[0]}") from None
     return device
+
+
+def device_of(module: torch.nn.Module) -> torch.device:
+    return next((t.device for t in module.state_dict().values()), torch.device("cpu"))
+
+
+@functools.cache
+def training_dtype(device: torch.device) -> torch.dtype:
+    """bfloat16 where the hardware has it."""
+    from llvmlite.binding import get_host_cpu_features
+
+    if device.type == "cuda":
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        native = device.type == "cpu" and get_host_cpu_features().get("avx512bf16", False)
+    return torch.bfloat16 if native else torch.float32
 
 
 def describe(device: torch.device) -> str:

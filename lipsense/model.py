@@ -1,13 +1,15 @@
 """The model that is stored, run and certified: sensors, then reasoning."""
 
 import copy
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from lipsense.errors import InputError
+from lipsense.conversion import convert
+from lipsense.errors import InputError, UnknownLayerError
 from lipsense.network import freeze, refuse_hooks, run, run_surrogate
 from lipsense.reasoning.decision import Reasoner, class_atoms_in
 from lipsense.reasoning.interface import Interface
@@ -45,6 +47,8 @@ class Classifier(nn.Module):
         self.classes = None if classes is None else [str(name) for name in classes]
         self.columns = None if columns is None else list(columns)
         self.settings = settings or {}
+        if self.domain and not self.domain[0] <= self.domain[1]:
+            raise InputError(f"a domain needs its low end first, got {self.domain}")
         if self.columns is not None and len(set(self.columns)) < max(2, len(self.columns)):
             raise InputError("each of at least two classes needs a column of its own")
 
@@ -62,6 +66,13 @@ class Classifier(nn.Module):
         expected = len(self.reasoner.kb.sensors) if self.reasoner else logits.shape[-1]
         if logits.shape != (len(x), expected):
             raise InputError(f"the network gives {list(logits.shape)}, not {[len(x), expected]}")
+        decided = self.reasoner.class_atoms if self.reasoner else self.columns
+        if not all(0 <= column < expected for column in self.columns or ()):
+            raise InputError(f"the class columns are not all among the {expected} outputs")
+        if self.classes and len(self.classes) != (found := len(decided or ()) or max(expected, 2)):
+            raise InputError(f"the model has {found} class scores for {len(self.classes)} classes")
+        if expected == 1 and not self.reasoner and any(map(_is_sigmoid, self.network[-1:])):
+            raise InputError("a single output must be a logit; lipsense.convert drops the Sigmoid")
         return logits
 
     def decide(self, logits: Tensor) -> Tensor:
@@ -132,13 +143,18 @@ class Classifier(nn.Module):
         return changed
 
     def check_weights(self) -> None:
-        if not all(bool(tensor.isfinite().all()) for tensor in self.state_dict().values()):
+        ends = (end for t in self.state_dict().values() if t.numel() for end in t.aminmax())
+        if not all(math.isfinite(end) for end in ends):
             raise InputError("the model's weights hold a NaN or an infinity")
 
     def check_inputs(self, x: Tensor) -> None:
         """Refuse inputs about which a certificate would say nothing."""
         check_shape(x, self.input_shape, self.domain)
         check_range(x, self.domain)
+
+
+def _is_sigmoid(layer: nn.Module) -> bool:
+    return isinstance(layer, nn.Sigmoid)
 
 
 def check_shape(x: Tensor, shape: tuple[int, ...] | None, domain: Domain) -> None:
@@ -164,9 +180,17 @@ def check_range(x: Tensor, domain: Domain) -> None:
         )
 
 
-def as_classifier(model: nn.Module) -> Classifier:
+def as_classifier(model: nn.Module, x: Tensor | None = None) -> Classifier:
+    """With inputs x, a module that has its own `forward` is converted."""
     if type(model) is not Classifier:
-        return Classifier(model)
+        try:
+            return Classifier(model)
+        except UnknownLayerError:
+            if x is None:
+                raise
+        check_shape(x, None, None)
+        check_range(x, None)
+        return Classifier(convert(model, x), input_shape=x.shape[1:])
     refuse_hooks(model)
     frozen = copy.copy(model)  # freezing again catches layers that were swapped in or hooked
     frozen._modules = {"network": freeze(model.network)}

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from lipsense import layers
-from lipsense.errors import InputError
+from lipsense.errors import InputError, UnknownLayerError
 from lipsense.layers.linear import filled
 
 # Every layer of a frozen network, with the constructor arguments that a model file stores.
@@ -65,6 +65,7 @@ _CONSTRAINED = {
     layers.RowL1Linear,
 }
 _IDENTITIES = {nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Identity}
+_LEAK = 0.1
 # Layers that only move, pick or clip values lose nothing in float32.
 LOSSLESS = {layers.GroupSort, nn.Flatten, nn.MaxPool2d, nn.PixelUnshuffle, nn.ReLU, nn.Unflatten}
 
@@ -129,9 +130,9 @@ def _primitives(module: nn.Module) -> list[nn.Module]:
             _check_paths(module)
         return [kind(**parts, **settings_of(module))]
     if type(module) not in SETTINGS or getattr(module, "return_indices", False):
-        raise InputError(
-            f"cannot bound the layer {kind.__name__}; a network must be an "
-            "nn.Sequential of the layers in docs/guarantee.md"
+        raise UnknownLayerError(
+            f"cannot bound the layer {kind.__name__}; docs/guarantee.md lists the known ones, and "
+            "lipsense.convert takes a module that combines them"
         )
     if isinstance(module, layers.LinfDistance):
         module = copy.copy(module)
@@ -200,6 +201,8 @@ def run_surrogate(network: nn.Sequential, x: Tensor, p: float) -> Tensor:
             x = layer.join(x, functools.partial(run_surrogate, p=p))
         elif isinstance(layer, nn.Linear | nn.Conv2d):
             x = layer(x.to(layer.weight.dtype))
+        elif isinstance(layer, nn.Hardtanh):  # a clipped value may still be within reach of its end
+            x = layer(x) + _LEAK * (x - x.detach())
         else:
             x = layer(x)
     return x

@@ -1,8 +1,8 @@
 """`lipsense reason`: marginals, their bounds and the most probable world, from files."""
 
-import argparse
 import math
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,9 +16,26 @@ from lipsense.reasoning.knowledge_base import MAX_LOGIT, KnowledgeBase
 from lipsense.reasoning.learning import learn_from_evidence
 from lipsense.reasoning.syntax import atom_name, split_atom
 from lipsense.search import holds, largest_radius
-from lipsense.spreadsheet import Sheet
+from lipsense.spreadsheet import ROW_NAMES, Sheet
 
 _ROUNDED = {"lower": math.floor, "upper": math.ceil, "radius": math.floor}  # always outwards
+
+
+@dataclass(frozen=True)
+class Query:
+    """The options of `lipsense reason`."""
+
+    rules: Path
+    evidence: Path | None = None
+    closed_world: Sequence[str] = ()
+    query: list[str] | None = None
+    sensors: Path | None = None
+    eps: float = 0.0
+    method: str | None = None
+    branches: int = 0
+    most_probable: bool = False
+    learn: Sequence[str] = ()
+    csv: bool = False
 
 
 @dataclass(frozen=True)
@@ -34,11 +51,12 @@ class Readings:
     @classmethod
     def read(cls, path: Path) -> "Readings":
         sheet = Sheet.read(path)
-        samples = [str(index) for index in range(len(sheet.lines))]
+        lines = list(sheet.lines())
+        samples = [str(index) for index in range(len(lines))]
         columns: dict[str, dict[str, Tensor]] = {}
         for heading in sheet.headings:
-            if heading.lower() == "id":
-                samples = [line[heading] for line in sheet.lines.values()]
+            if heading.lower() in ("id", ROW_NAMES):
+                samples = [line[heading] for _, line in lines]
                 continue
             text, *end = re.split(r"(?i)\s*[. ](lower|upper)$", heading)
             try:
@@ -47,8 +65,8 @@ class Readings:
                 raise InputError(f"{path}: the heading {error}; quote one with a comma") from None
             if (key := "".join(end).lower()) in ends:
                 raise InputError(f"{path} has the column {heading} twice")
-            values = sheet.numbers(heading, -MAX_LOGIT, MAX_LOGIT)
-            ends[key] = torch.tensor(values, dtype=torch.float64)
+            values = sheet.numbers(lines, [heading], -MAX_LOGIT, MAX_LOGIT)
+            ends[key] = torch.from_numpy(values[:, 0])
         triples = []
         for atom, ends in columns.items():
             if ("lower" in ends) != ("upper" in ends):
@@ -56,7 +74,7 @@ class Readings:
             lower, upper = (ends[key if key in ends else ""] for key in ("lower", "upper"))
             logits = ends.get("", (lower + upper) / 2)
             if len(wrong := ((lower > logits) | (logits > upper)).nonzero()):
-                line = list(sheet.lines)[int(wrong[0])]
+                line = lines[int(wrong[0])][0]
                 raise InputError(f"{path}, line {line}: {atom} needs lower <= logit <= upper")
             triples.append(torch.stack([logits, lower, upper]))
         if not triples:
@@ -98,7 +116,7 @@ def _shown(heading: str, value: Any) -> str:
     return f"{_ROUNDED.get(heading, round)(value * 1e6) / 1e6:.6f}"
 
 
-def answer(options: argparse.Namespace) -> str:
+def answer(options: Query) -> str:
     empty = torch.zeros(1, 0, dtype=torch.float64)
     seen = Readings.read(options.sensors) if options.sensors else Readings([""], [], *[empty] * 3)
     if options.eps and not seen.sensors:

@@ -77,7 +77,11 @@ class Goal:
         """[batch, views]: the margin against the closest rival."""
         return margins.unflatten(1, (-1, self.rivals)).amin(2)
 
-    def cross_entropy(self, margins: Tensor) -> Tensor:
-        """The mean cross-entropy of class scores that have these margins."""
+    def cross_entropy(self, margins: Tensor, cap: float = 0.0) -> Tensor:
+        """The mean cross-entropy of class scores that have these margins.
+
+        With a `cap` it is (1 - p^cap) / cap, so that hopeless samples stop pulling.
+        """
         rivals = (-margins).unflatten(1, (-1, self.rivals)).logsumexp(2)
-        return torch.nn.functional.softplus(rivals).mean()
+        losses = torch.nn.functional.softplus(rivals)
+        return (-(-cap * losses).expm1() / cap if cap else losses).mean()

@@ -1,70 +1,117 @@
-"""CSV files as spreadsheets save them."""
+"""CSV files as spreadsheets save them, read a line at a time."""
 
+import contextlib
 import csv
-import io
+import itertools
 import math
+import operator
 import re
-from collections.abc import Callable
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from lipsense.errors import InputError
-from lipsense.files import read_text
+import numpy as np
+
+from lipsense.errors import InputError, listing
+from lipsense.files import open_text
+
+ROW_NAMES = "(row)"  # the heading of a first column that has none, as pandas and R write it
+Line = tuple[int, dict[str, str]]  # its number, and its cells by heading
 
 
-@dataclass
+def _rows(path: Path) -> Iterator[tuple[int, str, list[str]]]:
+    """Each line that has a cell, with its number and the separator."""
+    with open_text(path) as file:
+        ahead = list(itertools.islice(file, 50))
+        first = next((text for text in ahead if text.strip(" \t\r\n")), "")
+        mark = next((mark for mark in "\t;" if mark in re.sub(r'"[^"]*"', "", first)), ",")
+        if stated := re.fullmatch(r'"?sep=(.)"?[\r\n]*', first):
+            mark, ahead[ahead.index(first)] = stated[1], "\n"
+        reader = csv.reader(itertools.chain(ahead, file), delimiter=mark, skipinitialspace=True)
+        try:
+            for row in reader:
+                if any(cells := list(map(str.strip, row))):
+                    yield reader.line_num, mark, cells
+        except csv.Error as error:
+            raise InputError(f"{path}, line {reader.line_num}: {error}") from None
+
+
+@dataclass(frozen=True)
 class Sheet:
-    """Cells by heading, for each line number. Empty lines and columns are left out."""
+    """Cells are separated by tabs or semicolons if the first line has one, else by commas.
+    Empty lines and columns are left out."""
 
     path: Path
-    headings: list[str]
-    lines: dict[int, dict[str, str]]
+    columns: list[str]  # with "" where there is no heading
     decimal_comma: bool
 
     @classmethod
-    def read(cls, path: Path, spell: Callable[[str], str] = str) -> "Sheet":
-        """Cells are separated by tabs or semicolons if the first line has one, else by commas."""
-        text = read_text(path)
-        first = re.sub(r'"[^"]*"', "", text.lstrip("\n ").partition("\n")[0])
-        mark = next((mark for mark in "\t;" if mark in first), ",")
-        reader = csv.reader(io.StringIO(text), delimiter=mark, skipinitialspace=True)
-        try:
-            numbered = [(reader.line_num, [cell.strip() for cell in row]) for row in reader]
-        except csv.Error as error:
-            raise InputError(f"{path}, line {reader.line_num}: {error}") from None
-        rows = {number: row for number, row in numbered if any(row)}
-        if len(rows) < 2:
-            raise InputError(f"{path} needs a line of headings and at least one line under it")
-        headings = [spell(cell) for cell in rows.pop(min(rows))]
-        named = list(filter(None, headings))
+    def read(cls, path: Path) -> "Sheet":
+        with contextlib.closing(_rows(path)) as rows:  # type: ignore[type-var]
+            if len(top := list(itertools.islice(rows, 2))) < 2:
+                raise InputError(f"{path} needs a line of headings and at least one line under it")
+            (_, mark, columns), (_, _, second) = top
+            cells = (cell for _, _, row in itertools.chain(top[1:], rows) for cell in row)
+            commas = mark == ";" and any(re.fullmatch(r"\W?\d*,\d+([eE].\d+)?", c) for c in cells)
+        columns[0] = columns[0] or (ROW_NAMES if second[0] else "")
+        named = list(filter(None, columns))
         if len(set(named)) < len(named):
             raise InputError(f"{path} has the column {max(named, key=named.count)!r} twice")
-        lines = {}
-        for number, row in rows.items():
-            if any(cell and not any(headings[i : i + 1]) for i, cell in enumerate(row)):
+        return cls(path, columns, commas)
+
+    @property
+    def headings(self) -> list[str]:
+        return list(filter(None, self.columns))
+
+    def heading(self, name: str) -> str:
+        """The column of this name, in any letter case."""
+        if name in self.columns:
+            return name
+        alike = [h for h in self.headings if h.casefold() == name.strip().casefold()]
+        if len(alike) != 1:
+            raise InputError(f"{self.path} has no column {name!r}; it has {listing(self.headings)}")
+        return alike[0]
+
+    def lines(self) -> Iterator[Line]:
+        width = len(self.columns)
+        unnamed = [place for place, heading in enumerate(self.columns) if not heading]
+        for number, _, row in itertools.islice(_rows(self.path), 1, None):
+            row += [""] * (width - len(row))
+            if any(row[width:]) or any(row[place] for place in unnamed):
                 raise InputError(
-                    f"{path}, line {number}: a cell has no heading; the first line must name "
+                    f"{self.path}, line {number}: a cell has no heading; the first line must name "
                     "every column"
                 )
-            lines[number] = dict.fromkeys(named, "") | dict(zip(headings, row, strict=False))
-        cells = (cell for row in rows.values() for cell in row)
-        commas = mark == ";" and any(re.fullmatch(r"\W?\d*,\d+([eE].\d+)?", c) for c in cells)
-        return cls(path, named, lines, commas)
+            yield number, dict(zip(self.columns, row, strict=False))
 
-    def numbers(self, heading: str, low: float = -math.inf, high: float = math.inf) -> list[float]:
-        """Between semicolons, the decimal mark may be a comma."""
-        found = []
-        for number, line in self.lines.items():
-            cell = line[heading].replace("\u2212", "-")
-            where = f"{self.path}, line {number}: {heading} is {line[heading][:40]!r}"
-            if self.decimal_comma and "." in cell:
-                raise InputError(f"{where}, which is ambiguous beside decimal commas")
-            try:
+    def numbers(
+        self,
+        lines: Sequence[Line],
+        headings: Sequence[str],
+        low: float = -math.inf,
+        high: float = math.inf,
+        advice: str = "",
+    ) -> np.ndarray:
+        """Float64 [lines, headings]. Between semicolons, the decimal mark may be a comma."""
+        pick, shape = operator.itemgetter(*headings), (len(lines), len(headings))
+        with contextlib.suppress(ValueError):  # the slow way below names the cell
+            values = np.array([pick(line) for _, line in lines], float).reshape(shape)
+            fit = np.isfinite(values) & (low <= values) & (values <= high)
+            if fit.all() and not self.decimal_comma:
+                return values
+        cells = (self._number(line, h, low, high, advice) for line in lines for h in headings)
+        return np.fromiter(cells, float).reshape(shape)
+
+    def _number(self, line: Line, heading: str, low: float, high: float, advice: str) -> float:
+        written = line[1][heading]
+        cell = {"true": "1", "false": "0"}.get(written.lower(), written.replace("\u2212", "-"))
+        if self.decimal_comma and "." in cell:
+            cause = "which is ambiguous beside decimal commas"
+        else:
+            with contextlib.suppress(ValueError):
                 value = float(cell.replace(",", ".") if self.decimal_comma else cell)
-            except ValueError:
-                value = math.nan
-            if not (math.isfinite(value) and low <= value <= high):
-                span = f" from {low:g} to {high:g}" if math.isfinite(low) else ""
-                raise InputError(f"{where}, and not a plain number{span}")
-            found.append(value)
-        return found
+                if math.isfinite(value) and low <= value <= high:
+                    return value
+            span = f" from {low:g} to {high:g}" if math.isfinite(low) else ""
+            cause = f"and not a plain number{span}{advice}"
+        raise InputError(f"{self.path}, line {line[0]}: {heading} is {written[:40]!r}, {cause}")

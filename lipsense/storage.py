@@ -1,6 +1,7 @@
 """Model files: safetensors, with the layers, rules and settings as JSON in the metadata."""
 
 import json
+import math
 import os
 from collections.abc import Callable
 from dataclasses import asdict
@@ -14,7 +15,7 @@ from torch import Tensor, nn
 
 from lipsense import layers
 from lipsense.errors import InputError
-from lipsense.files import write_atomically
+from lipsense.files import digest, write_atomically
 from lipsense.model import Classifier, as_classifier
 from lipsense.network import NESTED, SETTINGS, settings_of
 from lipsense.reasoning.decision import Reasoner
@@ -26,12 +27,24 @@ Header = dict[str, Any]
 Tensors = dict[str, Tensor]
 Model = TypeVar("Model")
 _KINDS = {kind.__name__: kind for kind in SETTINGS}
+_MALFORMED = (
+    *(safetensors.SafetensorError, ArithmeticError, AssertionError, AttributeError),
+    *(LookupError, RuntimeError, TypeError, ValueError),
+)
+# Sizes that no tensor in the file has to back, and so could ask for any amount of memory or time.
+_LIMITS = {"padding": 256, "output_size": 1024, "dilation": 4096, "samples": 10**7, "votes": 10**7}
+_MAX_LAYERS, _MAX_INPUT = 10_000, 1 << 24
 _FIELDS = ("input_shape", "domain", "classes", "columns", "settings")
 
 
 def _as_python(value: Any) -> Any:
     """Sizes often arrive as NumPy integers."""
     return value.tolist() if hasattr(value, "tolist") else str(value)
+
+
+def within(tensors: Tensors, name: object) -> Tensors:
+    prefix = f"{name}."
+    return {key.removeprefix(prefix): t for key, t in tensors.items() if key.startswith(prefix)}
 
 
 def write(path: str | os.PathLike[str], package: str, header: Header, tensors: Tensors) -> None:
@@ -60,10 +73,10 @@ def read(
                 )
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
         return assemble(header, tensors)
-    except (safetensors.SafetensorError, LookupError, TypeError, ValueError, RuntimeError) as error:
+    except _MALFORMED as error:
         cause = f"it lacks or misnames {error}" if isinstance(error, KeyError) else str(error)
         raise InputError(
-            f"cannot load {path} as a {package} model: {' '.join(cause.split())}"
+            f"cannot load {path} as a {package} model: {' '.join(cause.split())[:300]}"
         ) from None
 
 
@@ -101,6 +114,10 @@ def _build(descriptions: list[Any], tensors: Tensors, prefix: str) -> nn.Sequent
         kind = _KINDS[description["type"]]
         arguments = {key: description[key] for key in SETTINGS[kind]}
         arguments = {key: tuple(v) if isinstance(v, list) else v for key, v in arguments.items()}
+        for key in arguments.keys() & _LIMITS.keys():
+            sizes = arguments[key] if isinstance(arguments[key], tuple) else [arguments[key]]
+            if any(not isinstance(size, str | None) and size > _LIMITS[key] for size in sizes):
+                raise InputError(f"a layer's {key} is past the limit of {_LIMITS[key]}")
         for part in NESTED.get(kind, ()):
             arguments[part] = _build(description[part], tensors, f"{name}{part}.")
         if kind is layers.Affine:
@@ -111,7 +128,29 @@ def _build(descriptions: list[Any], tensors: Tensors, prefix: str) -> nn.Sequent
     return network
 
 
+def _check_header(header: Header) -> None:
+    shape, settings = header["input_shape"] or [1], header["settings"]
+    if not all(type(n) is int and n > 0 for n in shape) or math.prod(shape) > _MAX_INPUT:
+        raise InputError(f"its input shape must be sizes with a product of at most {_MAX_INPUT}")
+    if json.dumps(header["layers"]).count('"type"') > _MAX_LAYERS:
+        raise InputError(f"it has more than {_MAX_LAYERS} layers")
+    kinds = {"dataset": str, "norm": str, "certifier": str, "eps": int | float, "layout": dict}
+    kinds |= {"units": list | None, "train_seconds": int | float}
+    for key in kinds.keys() & settings.keys():
+        if not isinstance(settings[key], kinds[key]):  # type: ignore[arg-type]
+            raise InputError(f"its setting {key} is {settings[key]!r}")
+
+
+def fingerprint(model: Classifier) -> str:
+    """Equal for models that compute the same by the same layers."""
+    tensors = (t.cpu().reshape(-1).view(torch.uint8).numpy() for t in model.state_dict().values())
+    return digest(json.dumps(describe(model), default=_as_python).encode(), *tensors)
+
+
 def assemble(header: Header, tensors: Tensors) -> Classifier:
+    _check_header(header)
+    if not all(tensor.is_floating_point() for tensor in tensors.values()):
+        raise InputError("its weights are not floating-point numbers")
     with torch.device("meta"):
         network = _build(header["layers"], tensors, "")
     network.load_state_dict(tensors, assign=True)

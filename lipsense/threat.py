@@ -1,6 +1,7 @@
 """The set of inputs that an attacker may choose from."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -10,6 +11,7 @@ from lipsense.errors import InputError
 
 NORMS = {"linf": math.inf, "l2": 2.0}
 Domain = tuple[float, float] | None
+Units = Tensor | None  # the norm is taken of change / units, and a unit of 0 allows no change
 
 
 def check_budget(norm: str, eps: float) -> None:
@@ -28,12 +30,30 @@ def clip(x: Tensor, domain: Domain) -> Tensor:
     return x if domain is None else x.clamp(*domain)
 
 
-def enclosing_box(x: Tensor, eps: Tensor, domain: Domain) -> tuple[Tensor, Tensor]:
+def checked_units(units: Sequence[float] | Tensor | None, x: Tensor) -> Units:
+    """Float64, and shaped like one sample of x."""
+    if units is None:
+        return None
+    found = torch.as_tensor(units, dtype=torch.float64, device=x.device).detach()
+    if found.ndim != x.ndim - 1 or any(
+        size not in (1, full) for size, full in zip(found.shape, x.shape[1:], strict=True)
+    ):
+        raise InputError(f"units of shape {list(found.shape)} do not fit {list(x.shape[1:])}")
+    if not bool(((found >= 0) & found.isfinite()).all() & found.any()):
+        raise InputError("units must be finite and not negative, and at least one positive")
+    return found.expand(x.shape[1:]).clone()
+
+
+def enclosing_box(
+    x: Tensor, eps: Tensor, domain: Domain, units: Units = None
+) -> tuple[Tensor, Tensor]:
     """A float64 box around every input within eps[b] of x[b], in either norm.
 
     Rounding is monotone, so the rounded ends still enclose every float64 inside the exact ones.
     """
     centre, reach = x.double(), per_sample(eps, x)
+    if units is not None:
+        reach = (reach * units).nextafter(units * torch.inf).where(units > 0, 0)
     if domain is not None:  # an end such as 0.1 admits its float32 neighbour too
         low, high = torch.tensor(domain, dtype=torch.float32, device="cpu").tolist()
         domain = min(low, domain[0]), max(high, domain[1])
@@ -73,3 +93,19 @@ class Ball:
         rounded = (centre + delta).to(x.dtype)
         overshot = (rounded.double() - centre).abs() > delta.abs()
         return clip(rounded.nextafter(x).where(overshot, rounded), self.domain)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScaledBall(Ball):
+    """A ball in which each feature has a unit of its own."""
+
+    units: Tensor
+
+    def lengths(self, delta: Tensor) -> Tensor:
+        return super().lengths((delta / self.units).where(self.units > 0, 0).to(delta.dtype))
+
+    def steepest(self, direction: Tensor) -> Tensor:
+        return (Ball(self.norm).steepest(direction * self.units) * self.units).to(direction.dtype)
+
+    def shrink(self, delta: Tensor, eps: Tensor | float) -> Tensor:
+        return super().shrink(delta * (self.units > 0), eps)

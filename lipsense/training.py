@@ -1,102 +1,85 @@
-"""The training loop that every backend shares."""
+"""Trains a backend on a data set, and assembles the model."""
 
 import functools
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
-from tqdm import tqdm
 
-from lipsense.backends import Backend, Recipe, Task
+from lipsense.backends import Backend, Task
 from lipsense.data import Dataset
-from lipsense.errors import InputError
+from lipsense.journal import Journal
+from lipsense.layers import Affine
 from lipsense.model import Classifier
 from lipsense.objective import Objective
+from lipsense.optimisation import optimise
 from lipsense.reasoning.decision import Reasoner
 
 _STATISTICS_SAMPLES = 4000
 _WEIGHTS_RATE = 0.02  # for the weights of rules
+_MOST_EPOCHS = 300  # at the quick preset; a small table would only be learned by heart
+_AMPLE = 10  # budgets; a feature that spreads this far gains little from spreading further
+
+
+class _Inputs:
+    """What a backend sees. Images stay as they are. Each feature of a vector is centred and
+    scaled, so that none moves by more than eps and none drowns the others."""
+
+    def __init__(self, data: Dataset, eps: float) -> None:
+        self.data, self.domain, self.scaling = data, data.domain, nn.Sequential()
+        if len(data.train.shape) == 1:
+            spread, centre = torch.std_mean(data.train.typical().double(), 0, correction=0)
+            units = torch.tensor(data.units or 1.0, dtype=torch.float64).expand_as(spread)
+            room = (spread / units)[(spread > 0) & (units > 0)]
+            usual = max(room.median().item() if len(room) else 1, _AMPLE * eps)
+            divisor = units.maximum(spread / usual)
+            self.scaling.append(Affine.normalise(centre, divisor.where(divisor > 0, 1)))
+            self.domain = None
+
+    def __call__(self, x: Tensor) -> Tensor:
+        x = self.data.augment(x)
+        return (self.scaling.to(x.device)(x.double()) if self.scaling else x).float()
 
 
 def task_for(data: Dataset, reasoner: Reasoner, norm: str, eps: float, preset: str) -> Task:
-    std, mean = torch.std_mean(data.train.x)
-    shape, sensors = tuple(data.train.x.shape[1:]), len(reasoner.kb.sensors)
-    return Task(shape, sensors, norm, eps, preset, data.domain, mean.item(), std.item() or 1.0)
+    inputs, sensors = _Inputs(data, eps), len(reasoner.kb.sensors)
+    std, mean = torch.std_mean(inputs.scaling(data.train.typical()))
+    shape, domain = data.train.shape, inputs.domain
+    return Task(shape, sensors, norm, eps, preset, domain, mean.item(), std.item() or 1.0)
 
 
 def assemble(backend: Backend, data: Dataset, reasoner: Reasoner, samples: int) -> Classifier:
     """The backend's sensors as they stand, frozen and joined to the reasoner."""
-    device = next(backend.parameters()).device
-    x = data.augment(data.train.x[torch.randperm(len(data.train))[:samples]].to(device))
-    task = backend.task
+    task, device = backend.task, next(backend.parameters()).device
+    inputs, samples = (
+        _Inputs(data, task.eps),
+        min(samples, (1 << 26) // math.prod(data.train.shape)),
+    )
+    x = inputs(data.train[torch.randperm(len(data.train))[:samples]].x.to(device))
     return Classifier(
-        backend.eval().finish(x),
+        nn.Sequential(inputs.scaling, backend.eval().finish(x)),
         reasoner,
         input_shape=task.input_shape,
-        domain=task.domain,
+        domain=data.domain,
         classes=data.classes,
         settings={
             "dataset": data.name,
             "norm": task.norm,
             "eps": task.eps,
+            "units": data.units,
+            "layout": data.layout,
             "preset": task.preset,
             "certifier": backend.certifier,
         },
     ).eval()
 
 
-def _batches(count: int, size: int) -> Iterator[Tensor]:
-    """Shuffled epochs without end, in batches of nearly one size: batch means need that."""
-    while True:
-        yield from torch.randperm(count).tensor_split(max(1, round(count / size)))
-
-
-def optimise(
-    groups: Sequence[tuple[nn.Module, float]],
-    loss_on: Callable[[Tensor, float], Tensor],
-    count: int,
-    recipe: Recipe,
-    *,
-    seconds: float | None = None,
-    label: str = "train",
-) -> int:
-    """Minimise `loss_on(rows, progress)` over `count` rows, and return the samples seen.
-
-    `groups` pairs each module with its share of the learning rate. They end in eval mode.
-    """
-    modules = nn.ModuleList(module for module, _ in groups).train()
-    optimiser = torch.optim.AdamW(
-        [{"params": module.parameters(), "share": share} for module, share in groups],
-        betas=recipe.betas,
-        eps=1e-10,
-        weight_decay=recipe.weight_decay,
-        fused=True,
-    )
-    seen, progress, start = 0, 0.0, time.perf_counter()
-    shape = "{desc} {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
-    with tqdm(total=1.0, desc=label, bar_format=shape, disable=None) as bar:
-        for rows in _batches(count, recipe.batch_size):
-            for group in optimiser.param_groups:
-                group["lr"] = group["share"] * recipe.rate_at(progress)
-            loss = loss_on(rows, progress)
-            if not loss.isfinite():
-                raise InputError(f"training diverged at {progress:.0%}: the loss is {loss.item()}")
-            optimiser.zero_grad()
-            loss.backward()
-            if recipe.clip is not None:
-                nn.utils.clip_grad_norm_(modules.parameters(), recipe.clip)
-            optimiser.step()
-            seen += len(rows)
-            progress = (time.perf_counter() - start) / seconds if seconds else seen / recipe.samples
-            bar.set_postfix_str(f"loss {loss.item():.3f}", refresh=False)
-            bar.update(min(progress, 1.0) - bar.n)
-            if progress >= 1:
-                break
-    modules.eval()
-    return seen
+def _evened(y: Tensor) -> Tensor:
+    """The rows of one epoch. A class that is n times rarer than the largest comes sqrt(n) times."""
+    counts = y.bincount().double()
+    return torch.arange(len(y)).repeat_interleave((counts.max() / counts[y]).sqrt().round().long())
 
 
 def train(
@@ -108,6 +91,7 @@ def train(
     seconds: float | None = None,
     learn_weights: bool = False,
     label: str = "train",
+    journal: Journal = Journal(),  # noqa: B008
 ) -> Classifier:
     """Train on the backend's device for its recipe's length, or for `epochs` or `seconds`.
 
@@ -116,17 +100,25 @@ def train(
     recipe, device = backend.recipe, next(backend.parameters()).device
     if epochs is not None:
         recipe = replace(recipe, samples=math.ceil(epochs * len(data.train)))
-    split, objective = data.train.to(device), Objective(reasoner, device, learn_weights)
+    elif backend.task.preset == "quick":
+        recipe = replace(
+            recipe, samples=min(recipe.samples, _MOST_EPOCHS * max(len(data.train), 128))
+        )
+    split, objective = data.train.near(device), Objective(reasoner, device, learn_weights)
+    inputs, epoch = _Inputs(data, backend.task.eps), _evened(data.train.y.cpu())
 
     def loss_on(rows: Tensor, progress: float) -> Tensor:
-        goal_at = functools.partial(objective, split.y[rows])
-        return backend.loss(data.augment(split.x[rows]), goal_at, progress)
+        batch = split[epoch[rows]].to(device)
+        return backend.loss(inputs(batch.x), functools.partial(objective, batch.y), progress)
 
-    start = time.perf_counter()
     groups = [(backend, 1.0), (objective, _WEIGHTS_RATE / recipe.learning_rate)]
-    seen = optimise(groups, loss_on, len(split), recipe, seconds=seconds, label=label)
+    done = optimise(
+        groups, loss_on, len(epoch), recipe, seconds=seconds, label=label, journal=journal
+    )
+    start = time.perf_counter() - done.seconds
     if objective.weights is not None:
         reasoner = reasoner.replace(kb=reasoner.kb.with_weights(objective.weights.detach()))
     model = assemble(backend, data, reasoner, _STATISTICS_SAMPLES)
-    model.settings |= {"epochs": seen / len(split), "train_seconds": time.perf_counter() - start}
+    model.settings["epochs"] = done.seen / len(split)
+    model.settings["train_seconds"] = time.perf_counter() - start
     return model

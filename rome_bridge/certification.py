@@ -90,7 +90,11 @@ class Prover:
 
     def _noise_radii(self, reception: Reception) -> dict[Threat, Tensor]:
         balls, symbols = self.threat.covers, symbol_count(reception.sent)
-        deviation = reception.deviation * (self.noise == "ball")
+        deviation = reception.deviation
+        if self.noise == "received":
+            deviation = torch.zeros_like(deviation)
+        elif bool(deviation.isnan().any()):
+            raise InputError('the noise of a recording is unknown, so it needs noise="received"')
         risk = (1 - CONFIDENCE) / len(balls)
         return {ball: deviation * ball.noise_radius(symbols, risk) for ball in balls}
 
@@ -135,10 +139,9 @@ class Proof:
             pairs = self.prepared[model].items()
             return Tightest.of([e.bounds(p[rows], radii[ball][rows]) for ball, (e, p) in pairs])
 
-        for y in classes.unique().tolist():  # samples of one class share their matrix C
-            for rows in (classes == y).nonzero()[:, 0].split(self.batch_size):
-                for index, expert in enumerate(experts):
-                    margins[rows, index] = expert.margins(bounds(expert, rows), y)
+        for y, rows in certification.by_class(classes, classes >= 0, self.batch_size):
+            for index, expert in enumerate(experts):
+                margins[rows, index] = expert.margins(bounds(expert, rows), y)
         for detector in self.bounded[len(experts) :]:
             for rows in torch.arange(len(classes), device=classes.device).split(self.batch_size):
                 gaps[rows] = detector.differences(bounds(detector, rows))

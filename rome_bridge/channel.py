@@ -4,6 +4,7 @@ A signal is a real tensor [batch, ...]. Adjacent pairs of its flattened values a
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
 
 import torch
@@ -20,6 +21,14 @@ def as_symbols(signal: Tensor) -> Tensor:
     if signal.ndim < 2 or math.prod(signal.shape[1:]) % 2:
         raise InputError(f"a signal needs an even number of values a sample: {list(signal.shape)}")
     return torch.complex(*signal.flatten(1).unflatten(1, (-1, 2)).unbind(2))
+
+
+def as_signal(symbols: Tensor) -> Tensor:
+    """Complex [batch, ...] as real [batch, 2k]. A real signal is only checked."""
+    if symbols.is_complex():
+        return torch.view_as_real(symbols.resolve_conj()).flatten(1)
+    as_symbols(symbols[:0])
+    return symbols
 
 
 def symbol_count(signal: Tensor) -> int:
@@ -61,6 +70,20 @@ class Reception:
             object.__setattr__(self, name, values.expand(len(sent)))
         if bool((self.deviation < 0).any()):
             raise InputError("the noise's deviation cannot be negative")
+
+    @classmethod
+    def recorded(
+        cls, symbols: Tensor, shape: Sequence[int] | None = None, coupling: Tensor | complex = 1
+    ) -> "Reception":
+        """Complex [batch, k] after equalisation, on a scale where what was sent has unit power.
+
+        `shape` is the receiver's input shape. The noise is unknown, so certify it as "received".
+        """
+        signal = as_signal(torch.as_tensor(symbols))
+        if shape and math.prod(shape) != math.prod(signal.shape[1:]):
+            raise InputError(f"{symbol_count(signal)} symbols do not fill the shape {list(shape)}")
+        signal = signal.reshape(len(signal), *shape) if shape else signal
+        return cls(signal, signal, coupling, math.nan)  # type: ignore[arg-type]
 
     def __len__(self) -> int:
         return len(self.sent)

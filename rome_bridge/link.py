@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from lipsense.model import CHUNK, check_range, check_shape
+from rome_bridge.channel import as_signal
 from rome_bridge.ensemble import Ensemble
 from rome_bridge.networks import Part
 
@@ -34,8 +35,11 @@ class Link(Part):
 
     @torch.no_grad()
     def encode(self, images: Tensor) -> Tensor:
-        """Images in [0, 1] -> the signal to send, of unit mean power a symbol."""
-        check_shape(images, self.input_shape, (0, 1))
-        check_range(images, (0, 1))
+        """Images in [0, 1], or a recording's symbols -> the signal to send, of unit mean power."""
+        if isinstance(images, Tensor) and images.is_complex():
+            images = as_signal(images)[..., None, None]
+        domain = self.settings.get("domain", (0, 1))
+        check_shape(images, self.input_shape, domain)
+        check_range(images, domain)
         with torch.autocast(images.device.type, enabled=False):
             return torch.cat([self.encoder(part) for part in images.float().split(CHUNK)])

@@ -95,7 +95,7 @@ class Baseline(Part):
 
     stored = ("encoder", "classifier")
 
-    def __init__(self, encoder: Encoder, classifier: ResNet) -> None:
+    def __init__(self, encoder: Part, classifier: ResNet) -> None:
         super().__init__()
         self.encoder, self.classifier = encoder, classifier
 

@@ -9,14 +9,25 @@ from torch import nn
 from lipsense import storage
 from lipsense.errors import InputError
 from lipsense.model import Classifier
-from lipsense.storage import Header, Tensors
+from lipsense.storage import Header, Tensors, within
 from rome_bridge.detector import PowerDetector
 from rome_bridge.ensemble import Ensemble
 from rome_bridge.generator import Generator
 from rome_bridge.link import Link
 from rome_bridge.networks import Baseline, DecidingEncoder, Encoder, ResNet
+from rome_bridge.recorded import Recorded
 
-_PARTS = Baseline, DecidingEncoder, Encoder, Ensemble, Generator, Link, PowerDetector, ResNet
+_PARTS = (
+    Baseline,
+    DecidingEncoder,
+    Encoder,
+    Ensemble,
+    Generator,
+    Link,
+    PowerDetector,
+    Recorded,
+    ResNet,
+)
 _KINDS = {kind.__name__: kind for kind in _PARTS}
 
 
@@ -33,20 +44,15 @@ def _describe(value: Any) -> Header:
     return {"part": type(value).__name__, "arguments": arguments}
 
 
-def _within(tensors: Tensors, name: object) -> Tensors:
-    prefix = f"{name}."
-    return {key.removeprefix(prefix): t for key, t in tensors.items() if key.startswith(prefix)}
-
-
 def _build(node: Header, tensors: Tensors) -> Any:
     if "value" in node:
         return node["value"]
     if "classifier" in node:
-        return storage.assemble(node["classifier"], _within(tensors, "network"))
+        return storage.assemble(node["classifier"], within(tensors, "network"))
     if "list" in node:
-        return [_build(item, _within(tensors, index)) for index, item in enumerate(node["list"])]
+        return [_build(item, within(tensors, index)) for index, item in enumerate(node["list"])]
     kind = _KINDS[node["part"]]
-    arguments = {n: _build(node["arguments"][n], _within(tensors, n)) for n in kind.stored}
+    arguments = {n: _build(node["arguments"][n], within(tensors, n)) for n in kind.stored}
     with torch.device("meta"):
         part = kind(**arguments)
     part.load_state_dict(tensors, assign=True)

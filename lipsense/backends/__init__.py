@@ -1,9 +1,8 @@
 """Sensing backends. A new one is one file and one line of `BACKENDS`."""
 
-import pkgutil
-
 from lipsense.backends.base import Backend, Recipe, Task
 from lipsense.errors import InputError
+from lipsense.plugins import resolve
 
 __all__ = ["BACKENDS", "Backend", "Recipe", "Task", "create"]
 
@@ -12,6 +11,7 @@ BACKENDS = {
     "sortnet": "lipsense.backends.sortnet:SortNet",
     "sortnet-head": "lipsense.backends.sortnet:SortNetWithHead",
     "groupsort": "lipsense.backends.groupsort:GroupSortNet",
+    "interval-net": "lipsense.backends.interval_net:IntervalNet",
     "cnn-ibp": "lipsense.backends.cnn_lirpa:Ibp",
     "cnn-crown-ibp": "lipsense.backends.cnn_lirpa:CrownIbp",
     "cnn-cap": "lipsense.backends.cnn_lirpa:Cap",
@@ -26,11 +26,7 @@ def create(name: str, task: Task) -> Backend:
             f"unknown backend {name!r}; choose from {', '.join(BACKENDS)}, "
             "or give package.module:factory"
         )
-    try:
-        factory = pkgutil.resolve_name(BACKENDS.get(name, name))
-    except (ImportError, AttributeError, ValueError) as error:
-        raise InputError(f"cannot import the backend {name}: {error}") from None
-    backend = factory(task)
+    backend = resolve(BACKENDS.get(name, name), "backend")(task)
     if not isinstance(backend, Backend):
         raise InputError(f"{name} must return a lipsense.backends.Backend, not {type(backend)}")
     return backend

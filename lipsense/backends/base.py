@@ -37,6 +37,10 @@ class Recipe:
     clip: float | None = None  # the largest gradient norm
     weight_decay: float = 0.0
     warm_up: float = 0.0  # the share of training over which the rate climbs
+    decay_vectors: bool = True  # whether biases and gains decay too
+
+    def decays(self, parameter: Tensor) -> bool:
+        return self.decay_vectors or parameter.ndim > 1
 
     def rate_at(self, progress: float) -> float:
         climb = min(0.05 + progress / self.warm_up, 1) if self.warm_up else 1

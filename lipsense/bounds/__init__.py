@@ -1,6 +1,5 @@
 """Certifiers: ways to bound a network's logits over a threat."""
 
-import functools
 import pkgutil
 
 from torch import Tensor, nn
@@ -9,7 +8,7 @@ from lipsense.bounds.base import Certifier
 from lipsense.bounds.regional import Regional
 from lipsense.errors import InputError
 from lipsense.layers import Regions
-from lipsense.threat import Domain
+from lipsense.threat import Domain, Units
 
 CERTIFIERS = {
     "radius": "lipsense.bounds.lipschitz:Radius",
@@ -24,14 +23,27 @@ CERTIFIERS = {
 
 
 def create(
-    name: str, network: nn.Sequential, example: Tensor, norm: str, domain: Domain
+    name: str,
+    network: nn.Sequential,
+    example: Tensor,
+    norm: str,
+    domain: Domain,
+    units: Units = None,
 ) -> Certifier:
     if name not in CERTIFIERS:
         raise InputError(f"unknown certifier {name!r}; choose from {', '.join(CERTIFIERS)}")
     if len(network) and isinstance(network[0], Regions):
-        part = functools.partial(create, name, norm=norm, domain=domain)
-        return Regional(part, network[0], example)
+        regions = network[0]
+        own = (
+            [None] * len(regions.windows)
+            if units is None
+            else [u[0] for u in regions.crops(units[None])]
+        )
+        parts = zip(regions.networks, regions.crops(example), own, strict=True)
+        return Regional(
+            [create(name, n, x, norm, domain, u) for n, x, u in parts], regions, example
+        )  # type: ignore[arg-type]
     try:
-        return pkgutil.resolve_name(CERTIFIERS[name])(network, example, norm, domain)
+        return pkgutil.resolve_name(CERTIFIERS[name])(network, example, norm, domain, units)
     except InputError as error:
         raise InputError(f"the certifier {name} does not apply: {error}") from None

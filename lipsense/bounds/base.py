@@ -4,23 +4,37 @@ from abc import ABC, abstractmethod
 
 from torch import Tensor, nn
 
-from lipsense.specification import LogitBounds
-from lipsense.threat import Domain
+from lipsense.specification import ROUNDOFF, LogitBounds
+from lipsense.threat import Domain, Units
 
 
 class Certifier(ABC):
-    """Bounds a frozen network's logits. The constructor refuses a network that it cannot bound."""
+    """Bounds a frozen network's logits. `set_up` refuses a network that it cannot bound."""
 
     confidence: float | None = None  # None for a proof
     affine = False  # whether each lower bound falls in a straight line with the budget
     batch_size = 500
     search_steps = 24  # bounds that the search for a sample's radius may spend
 
-    def __init__(self, network: nn.Sequential, example: Tensor, norm: str, domain: Domain) -> None:
-        self.network, self.norm, self.domain = network, norm, domain
+    def __init__(
+        self,
+        network: nn.Sequential,
+        example: Tensor,
+        norm: str,
+        domain: Domain,
+        units: Units = None,
+    ) -> None:
+        self.network, self.norm, self.domain, self.units = network, norm, domain, units
+        self.largest_unit = 1.0 if units is None else units.max().item() * (1 + ROUNDOFF)
+        self.set_up(example)
+
+    @abstractmethod
+    def set_up(self, example: Tensor) -> None:
+        """The work that serves every sample shaped like `example`."""
 
     def prepare(self, x: Tensor, logits: Tensor) -> Tensor:
-        """What `bounds` needs to know of each sample, whatever the budget."""
+        """What `bounds` needs to know of each sample, whatever the budget. Within `Regions` only
+        an `affine` certifier is asked."""
         return x
 
     @abstractmethod

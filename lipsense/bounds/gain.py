@@ -94,6 +94,20 @@ def gains_along(network: nn.Sequential, example: Tensor) -> list[Gain]:
     return gains
 
 
+def leading_scaling(network: nn.Sequential, units: Tensor) -> tuple[int, float]:
+    """How many first layers only scale and reshape, and the most that one unit becomes in them."""
+    count, units = 0, units[None]
+    for layer in network:
+        if isinstance(layer, layers.Affine):
+            units = (units.movedim(1, -1) * layer.scale.double().abs()).movedim(-1, 1)
+        elif isinstance(layer, nn.Flatten):
+            units = layer(units)
+        else:
+            break
+        count, units = count + 1, units * _SPARE + 1e-300
+    return count, _largest(units) * _SPARE
+
+
 def _path(network: nn.Sequential, x: Tensor) -> tuple[float, ...]:
     """The constants, offset and rounding of layers in a row. Relative errors add up."""
     linf, offset, rounding, growth = 1.0, 0.0, 0.0, 1.0

@@ -9,7 +9,7 @@ from lipsense.bounds.base import Certifier
 from lipsense.errors import InputError
 from lipsense.network import LOSSLESS, apply_linear, run_layer
 from lipsense.specification import ROUNDOFF, Box, LogitBounds
-from lipsense.threat import Domain, enclosing_box
+from lipsense.threat import enclosing_box
 
 
 def _linear(layer: nn.Linear | nn.Conv2d, lower: Tensor, upper: Tensor) -> tuple[Tensor, Tensor]:
@@ -75,14 +75,14 @@ class Interval(Certifier):
     """In l-infinity it is never looser than the layers' l-infinity constants. In l2 it uses the box
     around the ball."""
 
-    def __init__(self, network: nn.Sequential, example: Tensor, norm: str, domain: Domain) -> None:
-        super().__init__(network, example, norm, domain)
+    def set_up(self, example: Tensor) -> None:
+        network = self.network
         self.head = network[-1] if len(network) and isinstance(network[-1], nn.Linear) else None
         self.body = network if self.head is None else network[:-1]
         self.bounds(example[:1], example.new_zeros(1, dtype=torch.float64))
 
     def bounds(self, prepared: Tensor, eps: Tensor) -> LogitBounds:
-        lower, upper = propagate(self.body, *enclosing_box(prepared, eps, self.domain))
+        lower, upper = propagate(self.body, *enclosing_box(prepared, eps, self.domain, self.units))
         if isinstance(self.head, nn.Linear):
             return _BeforeHead(self.head, lower, upper)
         return Box(lower, upper)

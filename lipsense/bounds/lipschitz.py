@@ -7,11 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from lipsense.bounds.base import Certifier
-from lipsense.bounds.gain import Gain, gains_along
-from lipsense.model import as_classifier
+from lipsense.bounds.gain import Gain, gains_along, leading_scaling
+from lipsense.model import CHUNK, as_classifier
 from lipsense.network import run
 from lipsense.specification import ROUNDOFF, LogitBounds
-from lipsense.threat import Domain, check_budget
+from lipsense.threat import check_budget
 
 _OVERFLOW = 1e38  # no allowance covers a value that leaves float32's range
 
@@ -53,36 +53,48 @@ class Radius(Certifier):
 
     affine, batch_size = True, 10_000
 
-    def __init__(self, network: nn.Sequential, example: Tensor, norm: str, domain: Domain) -> None:
-        super().__init__(network, example, norm, domain)
+    def set_up(self, example: Tensor) -> None:
+        network, norm = self.network, self.norm
         self.gains, self.root = gains_along(network, example), math.sqrt(example[0].numel())
         last = network[-1] if len(network) else None
         self.head = last.weight.detach().double() if isinstance(last, nn.Linear) else None
-        unit = example.new_ones((), dtype=torch.float64)
+        first, factor = (0, 1.0) if self.units is None else leading_scaling(network, self.units)
+        unit = example.new_tensor(factor, dtype=torch.float64)
         self.slopes = unit, unit * (self.root * (1 + ROUNDOFF) if norm == "linf" else 1)
-        for gain in self.gains[: None if self.head is None else -1]:
+        for gain in self.gains[first : None if self.head is None else -1]:
             self.slopes = gain.stretch(*self.slopes)
-        # Rounding errors grow with the input's size: error <= fixed + proportional * max|x|.
-        sizes, offsets = torch.eye(2, dtype=torch.float64, device=example.device)
+        self.scaling, self.factor = network[:first], factor
+        # Rounding errors are linear in max|x|, in 1, and in the largest value after the scaling.
+        # The last keeps one feature in small units from magnifying another's large values.
+        sizes, offsets, scaled = torch.eye(3, dtype=torch.float64, device=example.device)
         size, error = (sizes, sizes * self.root), (sizes * 0, sizes * 0)
-        self.peak = sizes
-        for gain in self.gains:
+        self.peak, self.early = sizes, error[0]
+        for index, gain in enumerate(self.gains):
+            if index == first > 0:
+                self.early, size = error[0], (scaled, scaled * self.root)
             self.peak = self.peak.maximum(gain.linf * size[0] + gain.offset * offsets)
             local = gain.rounding * (gain.linf * size[0] + gain.offset * offsets) + 1e-37 * offsets
             error = _grown(gain, error, local)
             size = _grown(gain, size, local + gain.offset * offsets)
-        self.proportional, self.fixed = error[0]
+        self.error = error[0]
 
     def prepare(self, x: Tensor, logits: Tensor) -> Tensor:
-        low, high = x.flatten(1).amin(1), x.flatten(1).amax(1)
-        return torch.cat([logits, torch.maximum(-low, high).double()[:, None]], 1)
+        raw = scaled = _largest(x)
+        if len(self.scaling):
+            scaled = torch.cat([_largest(run(self.scaling, part)) for part in x.split(CHUNK)])
+        return torch.cat([logits, raw, scaled], 1)
 
     def bounds(self, prepared: Tensor, eps: Tensor) -> LogitBounds:
-        size = prepared[:, -1] + eps
-        error = 2 * (self.fixed + self.proportional * size)
-        error = error.where(self.peak[0] * size + self.peak[1] < _OVERFLOW, torch.inf)
+        raw = prepared[:, -2] + eps * self.largest_unit
+        scaled = prepared[:, -1] + eps * self.factor + 2 * (self.early[0] * raw + self.early[1])
+        sizes = torch.stack([raw, torch.ones_like(raw), scaled], 1)
+        error = (2 * sizes @ self.error).where(sizes @ self.peak < _OVERFLOW, torch.inf)
         change = eps * self.slopes[0], eps * self.slopes[1]
-        return _Ball(prepared[:, :-1], change, self.head, error)
+        return _Ball(prepared[:, :-2], change, self.head, error)
+
+
+def _largest(x: Tensor) -> Tensor:
+    return torch.maximum(-x.flatten(1).amin(1), x.flatten(1).amax(1)).double()[:, None]
 
 
 def _grown(gain: Gain, norms: tuple[Tensor, Tensor], added: Tensor) -> tuple[Tensor, Tensor]:

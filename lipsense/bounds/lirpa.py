@@ -10,13 +10,14 @@ from torch import Tensor, nn
 
 from lipsense import layers
 from lipsense.bounds.base import Certifier
+from lipsense.bounds.gain import leading_scaling
 from lipsense.bounds.interval import Interval, propagate
 from lipsense.bounds.lirpa_compat import auto_lirpa, quietly
 from lipsense.bounds.lowering import lower
 from lipsense.errors import InputError
 from lipsense.network import run
 from lipsense.specification import LogitBounds
-from lipsense.threat import NORMS, Domain, enclosing_box
+from lipsense.threat import NORMS, Domain, Units, enclosing_box
 
 
 @contextlib.contextmanager
@@ -70,10 +71,14 @@ class Relaxation:
         example: Tensor,
         norm: str,
         domain: Domain,
+        units: Units = None,
         *,
         equal_slopes: bool = False,
     ) -> None:
         self.preprocessing, self.norm, self.domain = preprocessing, norm, domain
+        ones = torch.ones_like(example[0], dtype=torch.float64)
+        self.units = units
+        self.stretch = leading_scaling(preprocessing, ones if units is None else units)[1]
         self.dtype, self.library = next(body.parameters()).dtype, auto_lirpa()
         slopes = "same-slope" if equal_slopes else "adaptive"
         options: dict[str, object] = {"relu": slopes, "activation_bound_option": slopes}
@@ -111,15 +116,11 @@ class Relaxation:
     def _compute(self, x: Tensor, eps: Tensor, **options: object) -> Any:
         x = x.contiguous()  # auto_LiRPA takes views, which fail on channels-last images
         if self.norm == "linf":
-            low, high = propagate(self.preprocessing, *enclosing_box(x, eps, self.domain))
+            box = enclosing_box(x, eps, self.domain, self.units)
+            low, high = propagate(self.preprocessing, *box)
             extent = {"x_L": low.to(self.dtype), "x_U": high.to(self.dtype)}
         else:
-            radius = eps.max()
-            for layer in self.preprocessing:
-                radius = radius * (
-                    layer.scale.abs().max() if isinstance(layer, layers.Affine) else 1
-                )
-            extent = {"eps": radius.item()}  # type: ignore[dict-item]
+            extent = {"eps": eps.max().item() * self.stretch}  # type: ignore[dict-item]
         ball = self.library.PerturbationLpNorm(norm=NORMS[self.norm], **extent)
         bounded = self.library.BoundedTensor(run(self.preprocessing, x).to(self.dtype), ball)
         with _working_in(self.dtype):
@@ -154,15 +155,15 @@ class _Lirpa(Certifier):
     batch_size = 50
     search_steps = 0
 
-    def __init__(self, network: nn.Sequential, example: Tensor, norm: str, domain: Domain) -> None:
-        super().__init__(network, example, norm, domain)
+    def set_up(self, example: Tensor) -> None:
+        network, threat = self.network, (self.norm, self.domain, self.units)
         preprocessing, body = split_preprocessing(network)
         body = lower(body, run(preprocessing, example))
         self.relaxation = Relaxation(
-            preprocessing, body, example, norm, domain, equal_slopes=self.equal_slopes
+            preprocessing, body, example, *threat, equal_slopes=self.equal_slopes
         )
-        self.interval = Interval(network, example, norm, domain)
-        if norm == "l2":  # auto_LiRPA takes one l2 budget for a whole batch
+        self.interval = Interval(network, example, *threat)
+        if self.norm == "l2":  # auto_LiRPA takes one l2 budget for a whole batch
             self.search_steps = 0
 
     def bounds(self, prepared: Tensor, eps: Tensor) -> LogitBounds:

@@ -1,5 +1,7 @@
 """Rewrites a frozen network in the few operations whose auto_LiRPA bounds the tests check."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -41,12 +43,58 @@ def _sorting_network(size: int, x: Tensor) -> list[nn.Module]:
     return [_Comparators(firsts, x) for firsts in rounds if firsts]
 
 
+class _Larger(nn.Module):
+    """b + relu(a - b), for two linear maps a and b of each window."""
+
+    def __init__(self, a: Tensor, b: Tensor, stride: Any = 1, padding: Any = 0) -> None:
+        super().__init__()
+        self.excess, self.base = (_windows(taps, stride, padding) for taps in (a - b, b))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.base(x) + self.excess(x).relu()
+
+
+def _windows(weight: Tensor, stride: Any, padding: Any) -> nn.Module:
+    outputs, inputs, *size = weight.shape
+    layer = nn.Conv2d(inputs, outputs, tuple(size), stride, padding, device="meta")  # type: ignore[arg-type]
+    return filled(layer, weight, weight.new_zeros(outputs))
+
+
+def _taps(size: Any, x: Tensor) -> Tensor:
+    """[place, channel, channel, height, width]: kernels that pick each place of a window."""
+    size = (size, size) if isinstance(size, int) else (size[0], size[-1])
+    places = torch.eye(size[0] * size[1]).to(x).view(-1, 1, 1, *size)
+    return places * torch.eye(x.shape[1]).to(x)[..., None, None]
+
+
+def _tournament(pool: nn.MaxPool2d, x: Tensor) -> list[nn.Module]:
+    """Each round halves the places that could hold a window's maximum."""
+    rounds: list[nn.Module] = []
+    taps, move = _taps(pool.kernel_size, x), (pool.stride, pool.padding)
+    while not rounds or len(taps) > 1:
+        half = (len(taps) + 1) // 2
+        rounds.append(_Larger(taps[:half].flatten(0, 1), taps[-half:].flatten(0, 1), *move))
+        taps, move = torch.eye(half * x.shape[1]).to(x).view(half, x.shape[1], -1, 1, 1), (1, 0)
+    return rounds
+
+
+def _two_relus(
+    x: Tensor, slopes: tuple[float, float], knees: tuple[float, float], second: float, shift: float
+) -> list[nn.Module]:
+    """relu(slopes[0] x - knees[0]) + second * relu(slopes[1] x - knees[1]) + shift."""
+    identity, ones = torch.eye(x.shape[1]).to(x), x.new_ones(x.shape[1])
+    split = torch.cat([s * identity for s in slopes]), torch.cat([-k * ones for k in knees])
+    join = torch.cat([identity, second * identity], 1), shift * ones
+    return [_channel_map(*split, x), nn.ReLU(), _channel_map(*join, x)]
+
+
 def _is_plain(conv: nn.Conv2d) -> bool:
     settings = conv.dilation, conv.groups, conv.padding_mode, isinstance(conv.padding, str)
     return settings == ((1, 1), 1, "zeros", False)
 
 
-def _rewrite(layer: nn.Module, x: Tensor) -> list[nn.Module]:
+def _rewrite(layer: nn.Module, x: Tensor, rectified: bool) -> list[nn.Module]:
+    """`rectified` says that x is never negative, so that zeros can pad a maximum."""
     match layer:
         case nn.ReLU():
             return [layer]
@@ -71,6 +119,18 @@ def _rewrite(layer: nn.Module, x: Tensor) -> list[nn.Module]:
             mean = torch.eye(channels).to(x)[..., None, None] / (height * width)
             whole = nn.Conv2d(channels, channels, (height, width), device="meta")
             return [filled(whole, mean.expand(-1, -1, height, width), x.new_zeros(channels))]
+        case nn.AvgPool2d(ceil_mode=False, divisor_override=None) if x.ndim == 4 and (
+            layer.count_include_pad or layer.padding in (0, (0, 0))
+        ):
+            return [_windows(_taps(layer.kernel_size, x).mean(0), layer.stride, layer.padding)]
+        case nn.MaxPool2d(ceil_mode=False, dilation=1 | (1, 1)) if x.ndim == 4 and (
+            rectified or layer.padding in (0, (0, 0))
+        ):
+            return _tournament(layer, x)
+        case nn.LeakyReLU() if x.ndim in (2, 4):
+            return _two_relus(x, (1, -1), (0, 0), -layer.negative_slope, 0)
+        case nn.Hardtanh() if x.ndim in (2, 4):
+            return _two_relus(x, (1, 1), (layer.min_val, layer.max_val), -1, layer.min_val)
         case layers.GroupSort() if x.ndim in (2, 4):
             return _sorting_network(layer.size, x)
     raise InputError(f"auto_LiRPA cannot bound the layer {type(layer).__name__} here")
@@ -87,6 +147,6 @@ def lower(network: nn.Sequential, example: Tensor) -> nn.Sequential:
             weight = (last.weight.movedim(0, -1) * layer.scale).movedim(-1, 0)
             filled(last, weight, last.get_parameter("bias") * layer.scale + layer.shift)
         else:
-            result += _rewrite(layer, x)
+            result += _rewrite(layer, x, isinstance(last, nn.ReLU))
         x = run_layer(layer, x)
     return nn.Sequential(*result).requires_grad_(False)

@@ -2,7 +2,6 @@
 
 import functools
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -49,19 +48,16 @@ class _Joined(LogitBounds):
 
 
 class Regional(Certifier):
-    def __init__(
-        self,
-        create: Callable[[nn.Sequential, Tensor], Certifier],
-        regions: layers.Regions,
-        example: Tensor,
-    ) -> None:
-        self.regions, self.network = regions, nn.Sequential(regions)
-        self.parts = list(map(create, regions.networks, regions.crops(example)))  # type: ignore[arg-type]
+    def __init__(self, parts: list[Certifier], regions: layers.Regions, example: Tensor) -> None:
+        self.parts, self.regions = parts, regions
+        super().__init__(nn.Sequential(regions), example, parts[0].norm, parts[0].domain)
+
+    def set_up(self, example: Tensor) -> None:
         self.batch_size = min(part.batch_size for part in self.parts)
         self.search_steps = min(part.search_steps for part in self.parts)
         self.shares = all(part.affine and part.norm == "l2" for part in self.parts)
         seen = torch.zeros_like(example[:1], dtype=torch.long)
-        for crop in regions.crops(seen):
+        for crop in self.regions.crops(seen):
             crop += 1
         self.overlap = int(seen.max())
         self.shapes = [part.shape[1:] for part in self._prepared(example[:1])]
@@ -82,4 +78,7 @@ class Regional(Certifier):
 
     def _prepared(self, x: Tensor) -> list[Tensor]:
         pairs = zip(self.parts, self.regions.crops(x), strict=True)
-        return [part.prepare(crop, run(part.network, crop).double()) for part, crop in pairs]
+        return [
+            part.prepare(crop, run(part.network, crop).double()) if part.affine else crop
+            for part, crop in pairs
+        ]

@@ -4,14 +4,13 @@ import math
 
 import torch
 from scipy.stats import beta
-from torch import Tensor, nn
+from torch import Tensor
 
 from lipsense.bounds.base import Certifier
 from lipsense.errors import InputError
 from lipsense.layers import Smoothed
 from lipsense.layers.smoothed import LOGIT_LIMIT
 from lipsense.specification import Box, LogitBounds
-from lipsense.threat import Domain
 
 
 def least_probability(counts: Tensor, draws: int, risk: float) -> Tensor:
@@ -24,8 +23,8 @@ def least_probability(counts: Tensor, draws: int, risk: float) -> Tensor:
 class Smoothing(Certifier):
     """Both ends of every sensor's interval hold together, at the layer's confidence."""
 
-    def __init__(self, network: nn.Sequential, example: Tensor, norm: str, domain: Domain) -> None:
-        super().__init__(network, example, norm, domain)
+    def set_up(self, example: Tensor) -> None:
+        network, norm = self.network, self.norm
         if len(network) != 1 or not isinstance(layer := network[0], Smoothed):
             raise InputError("the network must be one Smoothed layer")
         self.layer, self.confidence = layer, layer.confidence
@@ -37,6 +36,7 @@ class Smoothing(Certifier):
             )
         # An l-infinity ball of radius eps lies inside the l2 ball of radius eps * sqrt(inputs).
         self.slope = (math.sqrt(example.numel()) if norm == "linf" else 1) / layer.sigma
+        self.slope *= self.largest_unit
 
     def prepare(self, x: Tensor, logits: Tensor) -> Tensor:
         draws = self.layer.samples

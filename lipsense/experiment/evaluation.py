@@ -1,18 +1,23 @@
 """Certifies and attacks one model on one test set."""
 
-from collections.abc import Callable, Iterator, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
+from lipsense import team
 from lipsense.attack import pgd
 from lipsense.certification import Certificate, certify
 from lipsense.data import Split
-from lipsense.devices import clock
+from lipsense.devices import clock, device_of
 from lipsense.errors import UnsoundCertificateError
+from lipsense.journal import Journal
 from lipsense.model import Classifier
+from lipsense.storage import Header, Tensors, within
+from lipsense.team import progress_bar
 
 _CROSS_CHECK_STEPS = 8
 _CHUNK = 250
@@ -35,7 +40,7 @@ def survivors(attack: Callable[..., Tensor], candidates: Tensor, proven: Tensor)
     `attack(rows, **effort)` says which of those rows it fools.
     """
     alive = candidates.clone()
-    with tqdm(total=int(alive.sum()), desc="attack", leave=False, disable=None) as bar:
+    with progress_bar(total=int(alive.sum()), desc="attack", leave=False) as bar:
         for group, effort in (proven, {"steps": _CROSS_CHECK_STEPS, "restarts": 1}), (~proven, {}):
             for rows in filter(len, (group & candidates).nonzero()[:, 0].split(_CHUNK)):
                 alive[rows] = ~attack(rows, **effort)
@@ -62,6 +67,47 @@ def judge(
     return Outcome(certificate, clean, alive, certified & alive, seconds)
 
 
+def _outcomes(
+    model: Classifier,
+    test: Split,
+    threat: dict[str, Any],
+    pairs: Sequence[tuple[str | None, str | None]],
+    effort: dict[str, int],
+) -> Iterator[Outcome]:
+    timed = []
+    for name, method in pairs:
+        start = clock(test.x.device)
+        found = certify(model, test.x, certifier=name, reasoning=method, **threat)
+        timed.append((found, clock(test.x.device) - start - found.search_seconds))
+    proven = torch.stack([c.certified & (c.prediction == test.y) for c, _ in timed]).any(0)
+
+    def attack(rows: Tensor, **less: int) -> Tensor:
+        return pgd(model, test.x[rows], test.y[rows], **threat, **effort | less)[1]
+
+    alive = survivors(attack, torch.ones_like(proven), proven)
+    for found, seconds in timed:
+        clean = found.prediction == test.y
+        yield judge(found, test.y, clean, alive, found.confidence is None, seconds)
+
+
+def _entry(outcomes: Iterable[Outcome]) -> tuple[Header, Tensors]:
+    """Numbers and tensors, which a journal can hold."""
+    flat = {}
+    for index, outcome in enumerate(outcomes):
+        flat |= {f"{index}.proof.{name}": v for name, v in vars(outcome.certificate).items()}
+        flat |= {f"{index}.own.{k}": v for k, v in vars(outcome).items() if k != "certificate"}
+    tensors = {name: value.cpu() for name, value in flat.items() if isinstance(value, Tensor)}
+    return {"values": {name: v for name, v in flat.items() if name not in tensors}}, tensors
+
+
+def _joined(entries: list[tuple[Header, Tensors]], index: int, device: torch.device) -> Outcome:
+    flat = {name: torch.cat([t[name] for _, t in entries]).to(device) for name in entries[0][1]}
+    for name, value in entries[0][0]["values"].items():
+        flat[name] = sum(h["values"][name] for h, _ in entries) if "seconds" in name else value
+    proof, own = (within(flat, f"{index}.{part}") for part in ("proof", "own"))
+    return Outcome(Certificate(**proof), **own)  # type: ignore[arg-type]
+
+
 def evaluate(
     model: Classifier,
     test: Split,
@@ -70,21 +116,32 @@ def evaluate(
     certifiers: Sequence[str | None],
     methods: Sequence[str | None],
     seed: int,
+    *,
+    units: Sequence[float] | None = None,
+    journal: Journal = Journal(),  # noqa: B008
     **full: int,
-) -> Iterator[Outcome]:
-    """An outcome for each certifier and reasoning method. They share an attack of `full` effort."""
-    timed = []
-    pairs = [(name, method) for name in certifiers for method in methods]
-    for name, method in tqdm(pairs, desc="certify", leave=False, disable=None):
-        start = clock(test.x.device)
-        found = certify(model, test.x, norm, eps, certifier=name, reasoning=method)
-        timed.append((found, clock(test.x.device) - start - found.search_seconds))
-    proven = torch.stack([c.certified & (c.prediction == test.y) for c, _ in timed]).any(0)
+) -> list[Outcome]:
+    """An outcome for each certifier and reasoning method. They share an attack of `full` effort.
 
-    def attack(rows: Tensor, **less: int) -> Tensor:
-        return pgd(model, test.x[rows], test.y[rows], norm, eps, seed=seed, **full | less)[1]
+    Each run of samples is worked alone, so neither a team nor a restart changes its result.
+    """
+    pairs, spans = list(itertools.product(certifiers, methods)), test.spans()
+    threat, device = {"norm": norm, "eps": eps, "units": units}, device_of(model)
 
-    alive = survivors(attack, torch.ones_like(proven), proven)
-    for found, seconds in timed:
-        clean = found.prediction == test.y
-        yield judge(found, test.y, clean, alive, found.confidence is None, seconds)
+    def work(span: slice) -> tuple[Header, Tensors]:
+        return _entry(_outcomes(model, test[span].to(device), threat, pairs, full | {"seed": seed}))
+
+    def together(share: list[slice]) -> list[tuple[Header, Tensors]]:
+        pages, own = [journal / span.start for span in share], team.rank()
+        saved = team.lead(lambda: [page.read() for page in pages])
+        done = team.gather(lambda: own < len(share) and (saved[own] or work(share[own])))
+        done = list(filter(None, done))
+        fresh = [
+            pair for pair, old in zip(zip(pages, done, strict=True), saved, strict=True) if not old
+        ]
+        team.lead(lambda: [page.write(*entry) for page, entry in fresh])  # type: ignore[func-returns-value,misc]
+        return done  # type: ignore[return-value]
+
+    starts = progress_bar(range(0, len(spans), team.size()), desc="certify", leave=False)
+    entries = [entry for start in starts for entry in together(spans[start : start + team.size()])]
+    return [_joined(entries, index, test.y.device) for index in range(len(pairs))]

@@ -14,6 +14,7 @@ from lipsense.experiment.tables import KEYS, Row, grouped
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+_UNITS = {None: "", "std": " (standard deviations of each feature)", "budgets": " (budgets)"}
 _SYMBOLS = {"linf": r"$\ell_\infty$", "l2": r"$\ell_2$"}
 
 
@@ -61,7 +62,7 @@ def radius_plots(results: Results, keys: Sequence[str] = KEYS) -> dict[str, byte
         at_eps = 100 * np.mean((radii >= row["eps"]) & (radii > 0))
         axes.plot(row["eps"], at_eps, "o", color=line.get_color(), markersize=4)
     axes.set(
-        xlabel=f"{_SYMBOLS[rows[0]['norm']]} radius",
+        xlabel=f"{_SYMBOLS[rows[0]['norm']]} radius{_UNITS[rows[0].get('unit')]}",
         ylabel="certified accuracy (%)",
         xlim=(0, grid[-1]),
         ylim=(0, 100),

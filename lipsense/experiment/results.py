@@ -1,9 +1,11 @@
 """The output folder: everything that a run writes, and reads back to resume."""
 
+import contextlib
 import importlib.metadata
 import json
 import platform
 import re
+import shutil
 import tempfile
 import time
 from collections.abc import Callable
@@ -15,6 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lipsense import storage, team
 from lipsense.data import Dataset
 from lipsense.devices import describe
 from lipsense.errors import InputError
@@ -23,9 +26,21 @@ from lipsense.experiment.evaluation import Outcome
 from lipsense.experiment.settings import Options
 from lipsense.experiment.tables import Row, Table
 from lipsense.files import digest, write_atomically
+from lipsense.journal import Journal
+from lipsense.model import Classifier
 
 FORMAT = 1
 _FLAGS = ("clean", "attacked", "certified")
+_NUMBERS = ("index", "label", "prediction", "radius", *_FLAGS)
+_INDEX, _UNFINISHED = "results.json", "unfinished"
+_TRACES = (
+    "model*.safetensors",
+    "table.*",
+    "classes.*",
+    "certificates/*",
+    _UNFINISHED,
+    "*.p[nd][gf]",
+)
 _PACKAGES = ("lipsense", "torch", "numba", "numpy")
 _PLACES = ("out", "data_dir", "stages")  # where files lie does not change a result
 
@@ -40,17 +55,24 @@ def new_folder() -> Path:
     return Path("runs", folder.name)
 
 
+def _checkpoint_digest(path: Path | None) -> str | None:
+    return digest(path.read_bytes()) if path and path.is_file() else None
+
+
 def describe_run(
-    settings: Options, data: Dataset, rules: str | None, device: torch.device
+    settings: Options, data: Dataset, rules: str | None, device: torch.device, **inputs: object
 ) -> dict[str, Any]:
+    """`inputs` adds to what a run must share with the one that it resumes."""
     run = {
         "data": data.name,
+        "classes": data.classes,
         "settings": {k: v for k, v in asdict(settings).items() if k not in _PLACES},
         "inputs": {
             "release": importlib.metadata.version("lipsense"),
             "data content": data.digest,
             "rule text": rules and digest(rules.encode()),
-            "checkpoint content": settings.checkpoint and digest(settings.checkpoint.read_bytes()),
+            "checkpoint content": _checkpoint_digest(settings.checkpoint),
+            **inputs,
         },
         "versions": {"python": platform.python_version()}
         | {name: importlib.metadata.version(name) for name in _PACKAGES},
@@ -68,7 +90,7 @@ def resume(path: Path, run: dict[str, Any]) -> list[Row]:
         if stored["format"] != FORMAT:
             raise InputError(f"it has format {stored['format']}, not {FORMAT}")
         theirs, ours = ({**r["settings"], **r["inputs"]} for r in (stored["run"], run))
-        if changed := [key for key in ours if theirs.get(key) != ours[key]]:
+        if changed := [key for key in ours if theirs.get(key, ours[key] and None) != ours[key]]:
             raise InputError(f"that run differs in its {', '.join(changed)}")
         return stored["rows"]
     except (ValueError, LookupError, TypeError) as error:
@@ -78,6 +100,34 @@ def resume(path: Path, run: dict[str, Any]) -> list[Row]:
 def write_index(path: Path, run: dict[str, Any], rows: list[Row]) -> None:
     index = {"format": FORMAT, "run": run, "rows": rows}
     write_atomically(path, (json.dumps(index, indent=1) + "\n").encode())
+
+
+def _stopped_run(run: dict[str, Any]) -> Path | None:
+    """The latest unfinished folder in runs/ that has these settings and inputs."""
+    for folder in sorted(
+        (path.parent for path in Path().glob(f"runs/*/{_UNFINISHED}")), reverse=True
+    ):
+        with contextlib.suppress(InputError):
+            if (folder / _INDEX).exists():
+                resume(folder / _INDEX, run)
+                return folder
+    return None
+
+
+def _claim(folder: Path | None, run: dict[str, Any]) -> tuple[Path, list[Row]]:
+    """The folder, marked as unfinished, and the rows that it has."""
+    folder = folder or _stopped_run(run) or new_folder()
+    if (index := folder / _INDEX).exists():
+        rows = resume(index, run)
+        team.say(f"resuming in {folder}")
+    elif any(next(folder.glob(pattern), None) for pattern in _TRACES):
+        raise InputError(f"{folder} holds another run's files; choose another --out")
+    else:
+        folder.mkdir(parents=True, exist_ok=True)
+        write_index(index, run, rows := [])
+    for name in "certificates", _UNFINISHED:
+        (folder / name).mkdir(exist_ok=True)
+    return folder, rows
 
 
 @dataclass(frozen=True)
@@ -90,21 +140,33 @@ class Layout:
 
 
 class Results:
-    """`results.json` is written after the files that it names, so it never names a partial one."""
+    """`results.json` is written after the files that it names, so it never names a partial one.
+
+    In a team every process holds the rows, and the leader writes.
+    """
 
     def __init__(self, folder: Path | None, run: dict[str, Any], layout: Layout) -> None:
-        self.folder, self.run, self.layout = folder or new_folder(), run, layout
-        self.index = self.folder / "results.json"
-        self.rows = resume(self.index, run)
-        traces = [*self.folder.glob("model*.safetensors"), *self.folder.glob("table.*")]
-        if traces and not self.index.exists():
-            raise InputError(f"{folder} holds another run's files; choose another --out")
-        (self.folder / "certificates").mkdir(parents=True, exist_ok=True)
-        if not self.rows:
-            write_index(self.index, run, [])
+        self.run, self.layout = run, layout
+        self.folder, self.rows = team.lead(lambda: _claim(folder, run))
+        self.journal = Journal(self.folder / _UNFINISHED / "work")
+
+    def has(self, **fields: object) -> bool:
+        """Whether an earlier start made rows with these fields."""
+        if found := any(fields.items() <= row.items() for row in self.rows):
+            team.say(f"{self.folder} has {', '.join(map(str, fields.values()))} already")
+        return found
+
+    def model(self, stem: str, make: Callable[[], Classifier], device: torch.device) -> Classifier:
+        """Made only if it is not stored yet. What is certified is always what was stored."""
+        path = self.folder / f"{stem}.safetensors"
+        if not team.lead(path.exists):
+            made = make()
+            team.lead(lambda: storage.save(made, path))
+        stored = team.lead(lambda: storage.read(path, "lipsense", lambda *parts: parts))
+        return storage.assemble(*stored).to(device)
 
     def add(
-        self, fields: Row, outcome: Outcome, index: Tensor, labels: Tensor, **extra: Tensor
+        self, fields: Row, outcome: Outcome, index: Tensor, labels: Tensor, **extra: Any
     ) -> None:
         """`extra` names further columns of the row's per-sample file."""
         found = outcome.certificate
@@ -126,22 +188,30 @@ class Results:
         columns = {"index": index, "label": labels, "prediction": found.prediction}
         columns |= {"radius": found.radius} | {n: getattr(outcome, n).int() for n in _FLAGS} | extra
         lines = zip(*(column.tolist() for column in columns.values()), strict=True)
-        self._write(row["certificates"], tables.as_csv(list(columns), lines))
+        team.lead(lambda: self._write(row["certificates"], tables.as_csv(list(columns), lines)))
         self.rows.append(row)
 
     def samples(self, row: Row) -> np.ndarray:
-        """The row's per-sample file, with columns by name."""
-        return np.genfromtxt(self.folder / row["certificates"], delimiter=",", names=True, ndmin=1)
+        """The numbers that every per-sample file starts with, by name."""
+        path, kinds = self.folder / row["certificates"], [(name, float) for name in _NUMBERS]
+        form = {"delimiter": ",", "quotechar": '"', "comments": None, "encoding": "utf-8"}
+        return np.loadtxt(path, kinds, skiprows=1, usecols=range(len(kinds)), ndmin=1, **form)  # type: ignore[call-overload]
 
     def publish(self) -> None:
         """Write the tables, the plots and the index for the rows so far."""
-        table = self.layout.table(self.rows)
-        self._write("table.md", table.markdown())
-        self._write("table.tex", table.latex())
-        self._write("table.csv", tables.rows_as_csv(self.rows))
-        for name, content in self.layout.plots(self).items():
+        team.lead(self._publish)
+
+    def finish(self) -> "Results":
+        team.lead(lambda: shutil.rmtree(self.folder / _UNFINISHED, ignore_errors=True))
+        return self
+
+    def _publish(self) -> None:
+        files = self.layout.table(self.rows).files("table", self.rows) | self.layout.plots(self)
+        for name, content in files.items():
             write_atomically(self.folder / name, content)
-        write_index(self.index, self.run, self.rows)
+        write_index(self.folder / _INDEX, self.run, self.rows)
+        for done in self.folder.glob(f"{_UNFINISHED}/*"):
+            done.unlink(missing_ok=True)
 
     def summary(self) -> str:
         table = self.layout.table(self.rows).markdown()

@@ -2,47 +2,40 @@
 
 import functools
 import itertools
-import sys
 from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
 
-from lipsense import backends, bounds, storage, training
+from lipsense import backends, storage, team, training
 from lipsense.backends.regional import Grid
-from lipsense.certification import default_certifier
-from lipsense.data import Dataset
+from lipsense.certification import Sensing, default_certifier
+from lipsense.data import Dataset, load_dataset
 from lipsense.devices import choose_device
 from lipsense.errors import InputError
-from lipsense.experiment import tables
-from lipsense.experiment.checkpoints import check_checkpoint, choose_data
+from lipsense.experiment import checkpoints, tables
+from lipsense.experiment.classes import class_tables
 from lipsense.experiment.evaluation import evaluate
 from lipsense.experiment.plots import radius_plots
 from lipsense.experiment.results import Layout, Results, describe_run, file_stem
 from lipsense.experiment.settings import Settings, show_budget
-from lipsense.files import read_text
-from lipsense.model import Classifier
+from lipsense.journal import Journal
+from lipsense.model import Classifier, check_range
 from lipsense.objective import Objective
 from lipsense.reasoning.decision import Reasoner
 from lipsense.rules import reasoner_for
+from lipsense.threat import check_budget
 
-_DEFAULT_BACKENDS = {"linf": "linf-dist", "l2": "groupsort"}
-_LAYOUT = Layout(tables.KEYS, tables.accuracies, radius_plots)
+_LAYOUT = Layout(tables.KEYS, tables.accuracies, lambda r: radius_plots(r) | class_tables(r))
 
 
-def _fitted(model: Classifier, settings: Settings, data: Dataset) -> Classifier:
-    """The checkpoint, checked against the data and under any new rules."""
-    check_checkpoint(settings, model.settings, model.classes, data)
-    if settings.seconds or settings.regions or settings.learn_weights:
-        raise InputError(
-            "--checkpoint skips training, so --seconds, --regions and --learn-weights do not apply"
-        )
-    if settings.rules:
-        model = model.with_rules(read_text(settings.rules), data.classes, str(settings.rules))
-    if settings.decision and model.reasoner:
-        model.reasoner = model.reasoner.replace(decision=settings.decision)
-    return model
+def _default_backend(norm: str, data: Dataset) -> str:
+    """A maximum cannot add up the weak evidence of a table's columns."""
+    if norm == "l2":
+        return "groupsort"
+    return "interval-net" if len(data.train.shape) == 1 else "linf-dist"
 
 
 def _methods(settings: Settings, reasoner: Reasoner | None) -> list[str]:
@@ -51,28 +44,43 @@ def _methods(settings: Settings, reasoner: Reasoner | None) -> list[str]:
         offered += ["lagrangian", "exact"] if reasoner.best_method == "exact" else ["lagrangian"]
     if missing := set(settings.reasoning) - set(offered):
         raise InputError(f"--reasoning {missing.pop()} is impossible or too costly for this model")
-    return [method for method in offered if method in (settings.reasoning or offered)]
+    # With "exactly one class" as the only rule, reasoning changes no answer.
+    idle = "none" in offered and reasoner and not reasoner.kb.program.rules
+    return [m for m in offered if m in (settings.reasoning or (["none"] if idle else offered))]
 
 
 class Experiment:
     """Making one checks every setting, so that nothing fails after the training."""
 
     def __init__(self, settings: Settings, data: Dataset | None = None) -> None:
-        self.device = choose_device(settings.device)
-        stored = storage.load(settings.checkpoint) if settings.checkpoint else None
-        dataset, self.data = choose_data(settings, stored.settings if stored else {}, data)
-        self.loaded = _fitted(stored, settings, self.data) if stored else None
-        made = self.loaded.settings if self.loaded else {}
-        names = [str(made.get("backend", "checkpoint"))] if self.loaded else settings.backend
-        own_eps = made.get("eps", 0.1) if made.get("norm") == settings.norm else 0.1
+        if settings.epochs and settings.seconds:
+            raise InputError("give --epochs or --seconds, not both")
+        self.device, stored = choose_device(settings.device), checkpoints.stored_model(settings)
+        made = stored.settings if stored else {}
+        self.norm = settings.norm or made.get("norm", "linf")
+        settings = replace(settings, norm=self.norm)
+        for eps in settings.eps or [0]:
+            check_budget(self.norm, eps)
+        reading = checkpoints.expectations(settings, stored)
+        reading["test_only"] = bool(settings.checkpoint and not settings.validation)
+        dataset, self.data = checkpoints.choose_data(settings, made, data, **reading)
+        self.loaded = self._fitted(stored, settings) if settings.checkpoint else None
+        names = (
+            [str(self.loaded.settings.get("backend", "checkpoint"))]
+            if self.loaded
+            else settings.backend
+        )
         self.settings = replace(
             settings,
             dataset=dataset,
-            backend=list(dict.fromkeys(names or [_DEFAULT_BACKENDS[settings.norm]])),
+            backend=list(dict.fromkeys(names or [_default_backend(self.norm, self.data)])),
             certifier=list(dict.fromkeys(settings.certifier)),
-            eps=list(dict.fromkeys(settings.eps or [own_eps])),
+            eps=list(dict.fromkeys(settings.eps or [checkpoints.default_budget(settings, made)])),
             seed=list(dict.fromkeys(settings.seed)),
         )
+        self.units, self.unit = self.data.units, self.data.layout.get("unit")
+        if stored and not settings.budgets:
+            self.units, self.unit = made.get("units"), made.get("layout", {}).get("unit")
         if self.loaded:
             self.reasoner = self.loaded.to(self.device).reasoner
         else:
@@ -81,45 +89,94 @@ class Experiment:
             Objective(self.reasoner, self.device, settings.learn_weights)
         self.methods = _methods(settings, self.reasoner)
         self.index = self.data.test.spread_sample(settings.limit)
-        self.test = self.data.test[self.index].to(self.device)
+        self.test = self.data.test.subset(self.index) if settings.limit else self.data.test
+        domain = self.loaded.domain if self.loaded else self.data.domain
+        for split in [self.test] if self.loaded else [self.data.train, self.test]:
+            for x in split.chunks():
+                check_range(x, domain)
         for name in self.settings.backend:
             self._check(name)
 
     def run(self) -> Results:
         settings, results = self.settings, self.open(_LAYOUT)
+        names = {} if self.test.names is None else {"sample": self.test.names}
         for fields, eps, model in self.models(results):
+            certifiers = settings.certifier or [default_certifier(model, self.norm)]
             for variant, methods in self._variants(model):
-                certifiers = settings.certifier or [default_certifier(model, settings.norm)]
+                how = self.norm, eps, certifiers, methods, fields["seed"]
+                journal = results.journal / file_stem(
+                    fields["backend"], eps, fields["seed"], *methods
+                )
                 for outcome in evaluate(
-                    variant, self.test, settings.norm, eps, certifiers, methods, fields["seed"]
+                    variant, self.test, *how, units=self.units, journal=journal
                 ):
-                    results.add(fields, outcome, self.index, self.test.y)
+                    results.add(fields, outcome, self.index, self.test.y, **names)
             results.publish()
-        return results
+        return results.finish()
 
     def open(self, layout: Layout) -> Results:
         rules = self.reasoner.kb.text if self.reasoner else None
-        run = describe_run(self.settings, self.data, rules, self.device)
+        inputs: dict[str, object] = {"units": self.units}
+        if self.loaded:
+            inputs["checkpoint content"] = storage.fingerprint(self.loaded)
+        elif team.size() > 1:  # batches are split otherwise, so training would take another path
+            inputs["number of processes"] = team.size()
+        run = describe_run(self.settings, self.data, rules, self.device, **inputs)
+        if any(other != run["inputs"] for other in team.gather(lambda: run["inputs"])):
+            raise InputError("the processes differ in their data, rules, model or release")
         return Results(self.settings.out, run, layout)
+
+    def pending(self, results: Results) -> Iterator[tuple[str, float, int]]:
+        """Each backend, budget and seed that has no rows yet."""
+        settings = self.settings
+        for name, eps, seed in itertools.product(settings.backend, settings.eps, settings.seed):
+            if not results.has(backend=name, eps=eps, seed=seed):
+                yield name, eps, seed
 
     def models(self, results: Results) -> Iterator[tuple[tables.Row, float, Classifier]]:
         """Each model that has no rows yet, with its rows' fields and its budget."""
         settings = self.settings
-        cells = list(itertools.product(settings.backend, settings.eps, settings.seed))
-        for name, eps, seed in cells:
-            if any((r["backend"], r["eps"], r["seed"]) == (name, eps, seed) for r in results.rows):
-                print(f"{results.folder} has {name} at {show_budget(eps)} already", file=sys.stderr)
-                continue
-            stem = (
-                "model" if len(cells) == 1 or self.loaded else file_stem("model", name, eps, seed)
-            )
-            path = results.folder / f"{stem}.safetensors"
-            if not path.exists():
-                storage.save(self.loaded or self._train(name, eps, seed), path)
-            model = storage.load(path, self.device)  # what is certified is what was stored
-            fields = {"backend": name, "seed": seed, "model": path.name}
+        alone = self.loaded or len(settings.backend) * len(settings.eps) * len(settings.seed) == 1
+        for name, eps, seed in self.pending(results):
+            stem = "model" if alone else file_stem("model", name, eps, seed)
+            make = functools.partial(self.train, name, eps, seed, results.journal / stem)
+            model = results.model(stem, make, self.device)
+            fields = {
+                "backend": name,
+                "seed": seed,
+                "model": f"{stem}.safetensors",
+                "unit": self.unit,
+            }
             fields |= {key: model.settings.get(key) for key in ("train_seconds", "epochs")}
             yield fields, eps, model
+
+    def train(self, name: str, eps: float, seed: int, journal: Journal) -> Classifier:
+        if self.loaded:
+            return self.loaded
+        torch.manual_seed(seed)
+        model = training.train(
+            *self._backend(name, eps),
+            epochs=self.settings.epochs,
+            seconds=self.settings.seconds,
+            learn_weights=self.settings.learn_weights,
+            label=f"train {name}, eps {show_budget(eps)}",
+            journal=journal,
+        )
+        model.settings |= {"backend": name, "seed": seed}
+        return model
+
+    def _fitted(self, stored: Classifier | None, settings: Settings) -> Classifier:
+        """The checkpoint, checked against the data and under any new rules."""
+        data = self.data
+        example = data.test[data.test.spread_sample(32)].x
+        model = stored or checkpoints.own_model(settings, example, data.domain, data.classes)
+        checkpoints.check_checkpoint(settings, model.settings, model.classes, data)
+        if settings.seconds or settings.regions or settings.learn_weights:
+            raise InputError(
+                "--seconds, --regions and --learn-weights do not apply to a --checkpoint"
+            )
+        model.classes = model.classes or data.classes
+        return checkpoints.with_settings(model, settings)
 
     def _variants(self, model: Classifier) -> list[tuple[Classifier, list[Any]]]:
         """Each way of deciding, with its bounds' methods."""
@@ -129,35 +186,45 @@ class Experiment:
 
     def _backend(self, name: str, eps: float) -> tuple[backends.Backend, Dataset, Reasoner]:
         assert self.reasoner is not None  # only a checkpoint may lack one
-        task = training.task_for(
-            self.data, self.reasoner, self.settings.norm, eps, self.settings.preset
-        )
+        task = training.task_for(self.data, self.reasoner, self.norm, eps, self.settings.preset)
         create, cuts = functools.partial(backends.create, name), self.settings.regions
+        if cuts and len(task.input_shape) == 1:
+            raise InputError("--regions cuts images, and these samples are vectors")
         backend = Grid(create, task, cuts) if cuts else create(task)
         return backend.to(self.device), self.data, self.reasoner
-
-    def _train(self, name: str, eps: float, seed: int) -> Classifier:
-        torch.manual_seed(seed)
-        model = training.train(
-            *self._backend(name, eps),
-            epochs=self.settings.epochs,
-            seconds=self.settings.seconds,
-            learn_weights=self.settings.learn_weights,
-            label=f"train {name}, eps {show_budget(eps)}",
-        )
-        model.settings |= {"backend": name, "seed": seed}
-        return model
 
     @torch.no_grad()
     def _check(self, name: str) -> None:
         """Try each certifier on the untrained model."""
-        norm, example = self.settings.norm, self.test.x[:1]
+        example = self.test[:1].x.to(self.device)
         try:
             model = self.loaded or training.assemble(*self._backend(name, self.settings.eps[0]), 2)
-            model.check_inputs(self.test.x)
             if (found := model(example).shape[1]) != len(self.data.classes):
                 raise InputError(f"it has {found} classes, and the data {len(self.data.classes)}")
-            for certifier in self.settings.certifier or [default_certifier(model, norm)]:
-                bounds.create(certifier, model.network, example, norm, model.domain)
+            for certifier in self.settings.certifier or [None]:
+                Sensing(model, example[:0], self.norm, certifier, self.units)
         except InputError as error:
             raise InputError(f"{name}: {error}") from None
+
+
+def train(
+    data: Any = "mnist-5k",
+    *,
+    norm: str = "linf",
+    eps: float = 0.1,
+    backend: str | None = None,
+    rules: str | Path | None = None,
+    seed: int = 0,
+    **options: Any,
+) -> Classifier:
+    """Train on a `lipsense.data.Dataset`, or on any source that `load_dataset` takes.
+
+    `options` are `preset`, `epochs`, `seconds`, `device` and the others of `lipsense train`.
+    """
+    chosen = {"backend": [backend] if backend else [], "rules": rules and Path(rules)}
+    settings = Settings(norm=norm, eps=[eps], dataset="given", **chosen | options)  # type: ignore[arg-type]
+    with team.joined(), torch.random.fork_rng():
+        if not isinstance(data, Dataset):
+            data = load_dataset(data, settings.data_dir, **checkpoints.expectations(settings, None))
+        experiment = Experiment(settings, data)
+        return experiment.train(experiment.settings.backend[0], eps, seed, Journal())

@@ -3,10 +3,12 @@
 import argparse
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
+
+from lipsense.options import Parser
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,13 +28,21 @@ class Options:
     validation: bool = False
     device: str | None = None
     out: Path | None = None
+    label: str | None = None
+    ignore: Sequence[str] = ()
+    size: tuple[int, ...] | None = None
+    budgets: str | None = None
+    domain: Sequence[float] | None = None
+    shift: int | None = None
+    flip: bool = False
+    weights: Path | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings(Options):
     """One model is trained for each backend, eps and seed."""
 
-    norm: str
+    norm: str | None = None
     eps: Sequence[float] = ()
     reasoning: Sequence[str] = ()
     seconds: float | None = None
@@ -71,6 +81,24 @@ def count(text: str) -> int:
     return int(text)
 
 
+def whole(text: str) -> int:
+    if not 0 <= (value := int(text)) < 1 << 63:
+        raise argparse.ArgumentTypeError(f"{text} is negative or too large")
+    return value
+
+
+def finite(text: str) -> float:
+    if not math.isfinite(value := float(text)):
+        raise argparse.ArgumentTypeError(f"{text} is not a finite number")
+    return value
+
+
+def sides(text: str) -> tuple[int, ...]:
+    if len(found := grid(text)) > 2:
+        raise argparse.ArgumentTypeError(f"{text} is not a size such as 32 or 32x48")
+    return found
+
+
 def grid(text: str) -> tuple[int, ...]:
     return tuple(map(count, text.lower().split("x")))
 
@@ -78,30 +106,81 @@ def grid(text: str) -> tuple[int, ...]:
 _OPTIONS: dict[str, dict[str, Any]] = {
     "--dataset": {
         "metavar": "NAME_OR_PATH",
-        "help": "mnist-5k (default, offline), mnist, fashion-mnist, cifar10, or a folder with "
-        "train/ and test/ class folders; a checkpoint defaults to its own",
+        "help": "class folders of images, a .csv table, an .npz file, a folder of IDX files, "
+        "package.module:dataset, mnist, fashion-mnist, cifar10, or mnist-5k (default, offline); "
+        "a trained model defaults to its own",
     },
+    "--label": {"metavar": "COLUMN", "help": "a table's classes (default: label, target or class)"},
+    "--ignore": {"nargs": "+", "metavar": "COLUMN", "help": "columns that are no features"},
+    "--size": {
+        "type": sides,
+        "metavar": "HxW",
+        "help": "resize images (default: their commonest size, up to 64 a side)",
+    },
+    "--budgets": {
+        "metavar": "CSV|std|raw",
+        "help": "what eps counts for each feature: a file of budgets, standard deviations "
+        "(default for tables), or the data's own units",
+    },
+    "--domain": {
+        "nargs": 2,
+        "type": finite,
+        "metavar": ("LOW", "HIGH"),
+        "help": "no input can leave this range (default: 0 1 for 8-bit images, else none)",
+    },
+    "--shift": {"type": whole, "metavar": "N", "help": "train on images moved by up to N pixels"},
+    "--flip": {"action": "store_true", "help": "train on mirrored images too"},
     "--data-dir": {"type": Path, "metavar": "DIR", "help": "torchvision's root (default: data)"},
     "--backend": {
         "nargs": "+",
         "metavar": "NAME",
-        "help": "linf-dist, sortnet, sortnet-head, groupsort, cnn-ibp, cnn-crown-ibp, cnn-cap, "
-        "cnn-smoothing, or package.module:factory",
+        "help": "linf-dist, sortnet, sortnet-head, groupsort, interval-net, cnn-ibp, "
+        "cnn-crown-ibp, cnn-cap, cnn-smoothing, or package.module:factory",
     },
     "--certifier": {
         "nargs": "+",
         "metavar": "NAME",
         "type": str.lower,
-        "help": "radius, interval, ibp, crown-ibp, cap, crown, alpha-crown or smoothing "
-        "(default: the backend's own)",
+        "help": "radius, interval, ibp, crown-ibp, cap, crown, alpha-crown or smoothing; "
+        "interval+crown tries the second where the first fails (default: the model's own)",
     },
     "--rules": {"type": Path, "metavar": "FILE", "help": "a rule file in Alchemy syntax"},
     "--preset": {"choices": ["quick", "standard", "paper"], "help": "model size, training length"},
     "--epochs": {"type": positive, "metavar": "N", "help": "train for this many epochs"},
-    "--checkpoint": {"type": Path, "metavar": "FILE", "help": "certify this model; skip training"},
-    "--limit": {"type": count, "metavar": "N", "help": "use a fixed subset of N test images"},
-    "--seed": {"nargs": "+", "type": int, "metavar": "N", "help": "several give a mean and spread"},
+    "--checkpoint": {
+        "type": Path,
+        "metavar": "FILE",
+        "help": "a trained model, or your own as package.module:factory",
+    },
+    "--weights": {"type": Path, "metavar": "FILE", "help": "the state dict of your own model"},
+    "--limit": {"type": count, "metavar": "N", "help": "use a fixed subset of N test samples"},
+    "--seed": {
+        "nargs": "+",
+        "type": whole,
+        "metavar": "N",
+        "help": "several give a mean and spread",
+    },
     "--validation": {"action": "store_true", "help": "test on a sixth of the training set"},
+    "--norm": {"choices": ["linf", "l2"], "help": "default: linf, or the model's"},
+    "--eps": {
+        "nargs": "+",
+        "type": budget,
+        "metavar": "E",
+        "help": "budgets such as 0.1 or 8/255, for pixels in [0, 1] (default: 0.1; the model's; or "
+        "1 with a file of budgets)",
+    },
+    "--reasoning": {
+        "nargs": "+",
+        "choices": ["none", "lagrangian", "exact"],
+        "help": "the rows to report (default: all that are affordable)",
+    },
+    "--seconds": {"type": positive, "metavar": "S", "help": "train each model for this long"},
+    "--regions": {"type": grid, "metavar": "RxC", "help": "a network for each cell of this grid"},
+    "--decision": {
+        "choices": ["marginal", "world"],
+        "help": "predict the class with the largest marginal (default), or of the likeliest world",
+    },
+    "--learn-weights": {"action": "store_true", "help": "train the soft rules' weights too"},
     "--device": {"metavar": "DEV", "help": "cpu, cuda, cuda:1, ... (default: cuda if present)"},
     "--out": {
         "type": Path,
@@ -111,45 +190,22 @@ _OPTIONS: dict[str, dict[str, Any]] = {
 }
 
 
-def shared_parser(description: str | None, **helps: str | None) -> argparse.ArgumentParser:
-    """A parser for `Options`. `helps` rewords an option's help, or with None drops the option."""
-    parser = argparse.ArgumentParser(description=description, argument_default=argparse.SUPPRESS)
+READING = ("label", "ignore", "size", "budgets", "domain", "shift", "flip")
+TRAINING = ("backend", "preset", "epochs", "seconds", "regions", "learn_weights", "shift", "flip")
+
+
+def add_options(
+    parser: Parser, kind: type[Options], without: Sequence[str] = (), **helps: str
+) -> Parser:
+    """An option for each field of `kind` that has one. `helps` rewords some."""
+    names = {field.name for field in fields(kind)} - set(without)
     for flag, keywords in _OPTIONS.items():
-        if text := helps.get(flag.removeprefix("--"), keywords["help"]):
-            keywords = keywords | {"help": text}
-            parser.add_argument(flag, **keywords)
+        if (name := flag.removeprefix("--").replace("-", "_")) in names:
+            parser.add_argument(flag, **keywords | {"help": helps.get(name, keywords["help"])})
     return parser
 
 
-def add_budgets(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--eps",
-        nargs="+",
-        type=budget,
-        metavar="E",
-        help="budgets such as 0.1 or 8/255, for pixels in [0, 1] "
-        "(default: 0.1, or the checkpoint's)",
-    )
-
-
-def parse_settings(norm: str, description: str | None, argv: Sequence[str] | None) -> Settings:
-    add_budgets(parser := shared_parser(description))
-    add = parser.add_argument
-    add(
-        "--reasoning",
-        nargs="+",
-        choices=["none", "lagrangian", "exact"],
-        help="the rows to report (default: all that are affordable)",
-    )
-    add("--seconds", type=positive, metavar="S", help="train each model for this long")
-    add("--regions", type=grid, metavar="RxC", help="a separate network for each cell of this grid")
-    add(
-        "--decision",
-        choices=["marginal", "world"],
-        help="predict the class with the largest marginal (default), or of the likeliest world",
-    )
-    add("--learn-weights", action="store_true", help="train the soft rules' weights too")
-    settings = Settings(norm=norm, **vars(parser.parse_args(argv)))
-    if settings.epochs and settings.seconds:
-        parser.error("give --epochs or --seconds, not both")
-    return settings
+def add_positional(parser: Parser, name: str, metavar: str) -> None:
+    """It is optional, because a settings file may give it."""
+    keywords = _OPTIONS[f"--{name}"]
+    parser.add_argument(name, nargs="?", metavar=metavar, help=keywords["help"])

@@ -14,6 +14,7 @@ from lipsense.experiment.settings import show_budget
 
 Row = dict[str, Any]
 KEYS = ("backend", "certifier", "reasoning", "norm", "eps")
+UNITS = {None: "", "std": " std", "budgets": " budgets"}
 _MEASURES = {  # field: heading, factor, decimals
     "clean": ("clean %", 100, 2),
     "attacked": ("attacked %", 100, 2),
@@ -34,7 +35,14 @@ class Table:
         return self._render("pipe", r"([\\`*_\[\]<>|&~$!])")
 
     def latex(self) -> str:
-        return self._render("latex_booktabs", None).replace("±", r"$\pm$")
+        text = self._render("latex_booktabs", None).replace("±", r"$\pm$")
+        # After a line break, a bracket or a star would be read as its argument.
+        return re.sub(r"(?m)^ (?=[\[*])", " {}", text).replace("|", r"\textbar{}")
+
+    def files(self, stem: str, rows: Sequence[Row]) -> dict[str, bytes]:
+        """The CSV file holds `rows`, with every digit."""
+        texts = {"md": self.markdown(), "tex": self.latex(), "csv": rows_as_csv(rows)}
+        return {f"{stem}.{suffix}": text.encode() for suffix, text in texts.items()}
 
     def _render(self, style: str, special: str | None) -> str:
         headings = list(dict.fromkeys(heading for line in self.lines for heading in line))
@@ -70,11 +78,12 @@ def accuracies(
     for group in grouped(rows, keys):
         row = group[0]
         line = {key: "none" if row[key] is None else str(row[key]) for key in (*keys, "samples")}
-        line["eps"] = show_budget(row["eps"])
+        line["eps"] = show_budget(row["eps"]) + UNITS[row.get("unit")]
         if row["confidence"] and "certifier" in line:
             line["certifier"] += f" ({100 * row['confidence']:.12g}%)"
         for name, (heading, factor, decimals) in (_MEASURES | more).items():
-            line[heading] = summary((r[name] for r in group), factor, decimals)
+            if name in row:
+                line[heading] = summary((r[name] for r in group), factor, decimals)
         lines.append(line)
     return Table(lines, words=len(keys) - 1)
 

@@ -68,8 +68,8 @@ class Reasoner:
             raise InputError(f"masking can be certified for 1 to {MAX_MASKED_SENSORS} sensors")
         self.kb, self.class_atoms = kb, [kb.atoms[number] for number in self._numbers]
         self.decision, self.interface, self._hard = decision, interface, decision == "world"
-        self._worlds = [kb.tree.given(number, True) for number in self._numbers]
-        settled = np.stack([kb.tree.settled(worlds) for worlds in self._worlds])
+        self.worlds = [kb.tree.given(number, True) for number in self._numbers]
+        settled = np.stack([kb.tree.settled(worlds) for worlds in self.worlds])
         for atom, number, row in zip(self.class_atoms, self._numbers, settled, strict=True):
             if row[number] < 0:
                 raise InputError(f"the hard rules never allow {atom}")
@@ -126,7 +126,7 @@ class Reasoner:
             slopes = self._codes.to(logits.device).expand(len(logits), -1, -1)
             return slopes, priors.to(logits.device).expand(len(logits), -1)
         z = self.kb.spread(logits)
-        found = (tree.infer(z, worlds, weights=weights, hard=self._hard) for worlds in self._worlds)
+        found = (tree.infer(z, worlds, weights=weights, hard=self._hard) for worlds in self.worlds)
         values, slopes = (torch.stack(parts, 1) for parts in zip(*found, strict=True))
         return slopes[:, :, self.kb.columns], values - (slopes * z[:, None]).sum(2)
 
@@ -151,7 +151,7 @@ class Reasoner:
 
     def _totals(self, logits: Tensor, weights: Tensor | None = None) -> Tensor:
         z, tree = self.kb.spread(logits), self.kb.tree
-        parts = [tree.total(z, worlds, weights=weights, hard=self._hard) for worlds in self._worlds]
+        parts = [tree.total(z, worlds, weights=weights, hard=self._hard) for worlds in self.worlds]
         return torch.stack(parts, 1)
 
     def _scores(self, evidence: Tensor) -> Tensor:

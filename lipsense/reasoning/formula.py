@@ -68,6 +68,7 @@ class Rule:
 
     formula: Formula
     weight: int | None
+    line: int  # of the rule file
 
 
 @dataclass(frozen=True)

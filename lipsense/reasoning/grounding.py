@@ -190,7 +190,7 @@ def ground(
         weight = next(numbers) if template.statement.data == "soft" else None
         for names, part in template.groundings(known):
             if not isinstance(part, bool):
-                found.append(Rule(Formula("and", (part,)), weight))
+                found.append(Rule(Formula("and", (part,)), weight, template.statement.meta.line))
             elif weight is None and not part:
                 where = "".join(f", {name} = {constant}" for name, constant in names.items())
                 raise template.error(f"the hard rule contradicts itself or the evidence{where}")

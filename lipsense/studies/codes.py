@@ -69,7 +69,7 @@ def _outcomes(
 
 def run(settings: CodeSettings) -> Results:
     experiment = Experiment(settings)
-    test = experiment.test
+    test = experiment.test.to(experiment.device)
     if experiment.data.classes != list("0123456789"):
         raise InputError(f"a check digit needs the classes 0 to 9, not {experiment.data.classes}")
     if "cnn-smoothing" in settings.backend or settings.strings > 20_000:
@@ -92,4 +92,4 @@ def run(settings: CodeSettings) -> Results:
                     named = fields | {"rule": rule, "length": length}
                     results.add(named, outcome, index, _number(strings.y))
         results.publish()
-    return results
+    return results.finish()

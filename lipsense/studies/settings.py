@@ -4,7 +4,8 @@ import argparse
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from lipsense.experiment.settings import Settings, add_budgets, count, shared_parser
+from lipsense.experiment.settings import Settings, add_options, count
+from lipsense.options import Parser
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,11 +27,11 @@ def share(text: str) -> float:
 
 
 def parse_study(name: str, description: str | None, argv: Sequence[str] | None) -> Settings:
-    dropped = dict.fromkeys(["certifier", "checkpoint"] if name != "codes" else [])
-    add_budgets(parser := shared_parser(description, **dropped))
-    add, kind = parser.add_argument, Settings
+    dropped = ["budgets", "weights", "reasoning", "seconds", "regions", "decision", "learn_weights"]
+    dropped += ["certifier", "checkpoint"] if name != "codes" else []
     norm = "l2" if name == "attacked" else "linf"
-    add("--norm", choices=["linf", "l2"], default=norm, help=f"default: {norm}")
+    parser = add_options(Parser(description), Settings, dropped, norm=f"default: {norm}")
+    add, kind = parser.add_argument, Settings
     if name == "codes":
         kind = CodeSettings
         lengths = range(2, 19)
@@ -44,4 +45,4 @@ def parse_study(name: str, description: str | None, argv: Sequence[str] | None) 
             help="the attributes: those of the rules (default), or a code of the largest distance",
         )
         add("--poison", type=share, help="the share of labels that is flipped (default: 0.7)")
-    return kind(**vars(parser.parse_args(argv)))
+    return kind(**{"norm": norm, "budgets": "raw"} | parser.read(argv))

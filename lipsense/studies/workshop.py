@@ -2,11 +2,10 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from itertools import product
 
 import torch
 
-from lipsense import backends, rules, storage, training
+from lipsense import backends, rules, training
 from lipsense.data import Dataset
 from lipsense.errors import InputError
 from lipsense.experiment.results import Layout, file_stem
@@ -44,23 +43,24 @@ class Workshop:
         )
         self.settings, self.data = self.experiment.settings, self.experiment.data
         assert self.experiment.reasoner is not None
-        self.reasoner, self.test = self.experiment.reasoner, self.experiment.test
+        self.reasoner = self.experiment.reasoner
+        self.test = self.experiment.test.to(self.experiment.device)
 
     def cells(self, layout: Layout) -> Iterator[tuple[str, float, int]]:
         """Each backend, budget and seed that has no rows yet. Each is published once it is done."""
-        settings, self.results = self.settings, self.experiment.open(layout)
-        for cell in product(settings.backend, settings.eps, settings.seed):
-            if not any((r["backend"], r["eps"], r["seed"]) == cell for r in self.results.rows):
-                yield cell
-                self.results.publish()
+        self.results = self.experiment.open(layout)
+        for cell in self.experiment.pending(self.results):
+            yield cell
+            self.results.publish()
+        self.results.finish()
 
     def backend(self, name: str, eps: float, data: Dataset, reasoner: Reasoner) -> backends.Backend:
         task = training.task_for(data, reasoner, self.settings.norm, eps, self.settings.preset)
         return backends.create(name, task).to(self.experiment.device)
 
     def kept(self, train: Callable[[], Classifier], seed: int, *name: object) -> Classifier:
-        path = self.results.folder / f"{file_stem('model', *name, seed)}.safetensors"
-        if not path.exists():
+        def seeded() -> Classifier:
             torch.manual_seed(seed)
-            storage.save(train(), path)
-        return storage.load(path, self.experiment.device)
+            return train()
+
+        return self.results.model(file_stem("model", *name, seed), seeded, self.experiment.device)

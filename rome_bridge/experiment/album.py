@@ -25,16 +25,16 @@ _BESIDE = {  # a curve's column in the authors' file: the figure and series that
 
 def read_reference(path: Path) -> list[Row]:
     """Accuracies as fractions, by `psr_db`. A line whose PSR is `clean` is skipped."""
-    sheet = Sheet.read(path, str.lower)
-    if "psr_db" not in sheet.headings or not set(_BESIDE) & set(sheet.headings):
+    sheet = Sheet.read(path)
+    columns = {heading.lower(): heading for heading in sheet.headings}
+    if "psr_db" not in columns or not set(_BESIDE) & set(columns):
         raise InputError(f"{path} needs the column psr_db, and one of {', '.join(_BESIDE)}")
-    sheet.lines = {n: line for n, line in sheet.lines.items() if line["psr_db"].lower() != "clean"}
+    lines = [line for line in sheet.lines() if line[1][columns["psr_db"]].lower() != "clean"]
+    powers = sheet.numbers(lines, [columns["psr_db"]])[:, 0].tolist()
     rows: list[Row] = []
-    for name in (name for name in _BESIDE if name in sheet.headings):
-        percents = [100 * accuracy for accuracy in sheet.numbers(name, 0, 1)]
-        rows += points(
-            name.replace("_", " "), ACCURACY, "published", sheet.numbers("psr_db"), percents
-        )
+    for name in (name for name in _BESIDE if name in columns):
+        percents = (100 * sheet.numbers(lines, [columns[name]], 0, 1))[:, 0].tolist()
+        rows += points(name.replace("_", " "), ACCURACY, "published", powers, percents)
     return rows
 
 

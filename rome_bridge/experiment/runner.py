@@ -1,7 +1,6 @@
 """Runs `certify_jamming.py` from its settings to its output folder."""
 
 import itertools
-import sys
 
 import torch
 from torch import Tensor, nn
@@ -53,7 +52,8 @@ class Jamming:
         else:
             if settings.rules:
                 self.rules = reasoner_for(scenario.data.classes, None, settings.rules)
-            modes = settings.encoder or ("frozen", "co-trained")
+            given = scenario.data.layout.get("symbols")  # co-training would replace their encoder
+            modes = settings.encoder or (("frozen",) if given else ("frozen", "co-trained"))
             pairs = itertools.product(settings.backend or ("groupsort", RESNET), modes)
             self.cells = [cell for cell in dict.fromkeys(pairs) if cell != (RESNET, "co-trained")]
             if not self.cells:
@@ -71,8 +71,7 @@ class Jamming:
             system = scenario.system(results.folder, seed, self.rules)
             for backend, mode in self.cells:
                 cell = {"backend": backend, "encoder": mode, "seed": seed}
-                if any(cell.items() <= row.items() for row in results.rows):
-                    print(f"{results.folder} has {backend}, {mode} already", file=sys.stderr)
+                if results.has(**cell):
                     continue
                 alone = len(self.cells) <= 2 and len(seeds) == 1 and (backend, mode) != _CONTROL
                 stem = "model" if alone else file_stem("model", backend, mode, seed)
@@ -82,7 +81,7 @@ class Jamming:
                 link = storage.load(path, scenario.device)  # what is certified is what was stored
                 self._evaluate(link, system, cell | {"model": path.name}, results)
                 results.publish()
-        return results
+        return results.finish()
 
     def _checkpoint_cells(self, link: Link) -> list[tuple[str, str]]:
         settings, made = self.settings, link.settings
@@ -133,6 +132,8 @@ class Jamming:
             encoder, receiver = system.encoder(backend, mode), system.receiver(backend, mode)
         made = {
             "dataset": scenario.data.name,
+            "layout": scenario.data.layout,
+            "domain": scenario.data.domain,
             "preset": self.settings.preset,
             "channel": scenario.channel.name,
             "snr_db": scenario.channel.snr_db,

@@ -5,12 +5,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from lipsense.data import Split
 from lipsense.devices import choose_device
+from lipsense.errors import InputError
 from lipsense.experiment.checkpoints import choose_data
+from lipsense.plugins import user_module
 from lipsense.reasoning.decision import Reasoner
 from rome_bridge.channel import Channel
 from rome_bridge.experiment.settings import LinkOptions
 from rome_bridge.presets import PRESETS
+from rome_bridge.recorded import encoded
 from rome_bridge.threat import threat_named
 from rome_bridge.training.stages import Stages
 from rome_bridge.training.system import System
@@ -25,6 +29,13 @@ class Scenario:
         self.channel = Channel(options.channel or made.get("channel", "awgn"), snr_db)
         self.threat = threat_named(options.threat or made.get("threat", "energy"))
         self.data = choose_data(options, made)[1]
+        if options.own_encoder:
+            own = user_module(options.own_encoder, options.weights, "encoder").to(self.device)
+            self.data = encoded(self.data, own, self.device)
+        elif options.weights:
+            raise InputError("--weights goes with --own-encoder")
+        single = (Split(split.x.float(), split.y) for split in (self.data.train, self.data.test))
+        self.data = replace(self.data, train=next(single), test=next(single))
         self.preset = PRESETS[made.get("preset", options.preset)]
         if options.epochs:
             samples = math.ceil(options.epochs * len(self.data.train))

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from lipsense.experiment.settings import Options, count, shared_parser
+from lipsense.experiment.settings import Options, add_options, count
+from lipsense.options import Parser
 
 FIGURES = (*map(str, range(9, 17)), "table3", "section4")
 
@@ -19,6 +20,7 @@ class LinkOptions(Options):
     threat: str | None = None
     subset: int | None = None
     stages: Path | None = None
+    own_encoder: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,9 +42,18 @@ def decibels(text: str) -> float:
     return value
 
 
-def _link_parser(description: str | None, **helps: str | None) -> argparse.ArgumentParser:
-    parser = shared_parser(description, epochs="train the encoder for this many epochs", **helps)
-    add = parser.add_argument
+def _link_parser(description: str | None, without: Sequence[str] = (), **helps: str) -> Parser:
+    helps["epochs"] = "train the encoder for this many epochs"
+    helps["weights"] = "the state dict of your own encoder"
+    helps["dataset"] = "images as for lipsense train, or an .npz file of complex symbols"
+    helps["checkpoint"] = "certify this link; skip training"
+    without = [*without, "budgets", "domain"]
+    add = (parser := add_options(Parser(description), Options, without, **helps)).add_argument
+    add(
+        "--own-encoder",
+        metavar="MODULE:FACTORY",
+        help="your trained torch module from inputs to symbols, in place of ours",
+    )
     add("--channel", metavar="NAME", type=str.lower, help="awgn (default), rayleigh or rician:K")
     add("--snr", type=decibels, metavar="DB", help="the signal-to-noise ratio (default: 13)")
     add(
@@ -84,11 +95,11 @@ def parse_jamming(description: str | None, argv: Sequence[str] | None) -> Jammin
         help="centre the certificate on the received signal (default), or on the sent one with a "
         "ball that holds 99.9%% of the noise",
     )
-    return JammingSettings(**vars(parser.parse_args(argv)))
+    return JammingSettings(**parser.read(argv))
 
 
 def parse_figures(description: str | None, argv: Sequence[str] | None) -> FigureSettings:
-    parser = _link_parser(description, backend=None, certifier=None, rules=None, checkpoint=None)
+    parser = _link_parser(description, ["backend", "certifier", "rules", "checkpoint"])
     add = parser.add_argument
     add("--figure", nargs="+", choices=FIGURES, help="default: all")
     add(
@@ -97,4 +108,4 @@ def parse_figures(description: str | None, argv: Sequence[str] | None) -> Figure
         metavar="CSV",
         help="published accuracies to draw beside ours: a column psr_db, and one for each curve",
     )
-    return FigureSettings(**vars(parser.parse_args(argv)))
+    return FigureSettings(**parser.read(argv))

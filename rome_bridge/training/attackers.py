@@ -13,11 +13,11 @@ from rome_bridge.training.lesson import Lesson
 
 def untrained_generator(lesson: Lesson, anticipates: bool) -> Generator:
     sizes, width = lesson.preset.baseline, lesson.preset.generator_width
-    if width is None:
+    if width is None and not lesson.images.layout.get("symbols"):
         return Generator(
             list(lesson.images.train.x.shape[1:]), sizes.stem, sizes.stages, anticipates
         )
-    channels, *size = lesson.shape
+    (channels, *size), width = lesson.shape, width or sizes.stem
     return Generator([3, *size], width, [(width, 1, 1), (channels, 1, 1)], anticipates)
 
 

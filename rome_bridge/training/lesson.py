@@ -5,12 +5,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import torch
-from llvmlite.binding import get_host_cpu_features
 from torch import Tensor, nn
 
 from lipsense.backends import Recipe
 from lipsense.data import Dataset, Split
-from lipsense.training import optimise
+from lipsense.devices import training_dtype
+from lipsense.optimisation import optimise
 from rome_bridge.channel import Channel, Reception, symbol_count
 from rome_bridge.presets import Preset
 from rome_bridge.threat import Threat
@@ -18,16 +18,9 @@ from rome_bridge.threat import Threat
 _LEAST_SIGNALS = 12_000  # a small training set is encoded several times, under augmentation
 
 
-@functools.cache
-def _has_bfloat16(kind: str) -> bool:
-    if kind == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
-    return kind == "cpu" and get_host_cpu_features().get("avx512bf16", False)
-
-
 def quickly(device: torch.device) -> torch.autocast:
     """Residual networks train in bfloat16 where the hardware has it."""
-    return torch.autocast(device.type, torch.bfloat16, enabled=_has_bfloat16(device.type))
+    return torch.autocast(device.type, torch.bfloat16, training_dtype(device) == torch.bfloat16)
 
 
 @dataclass(frozen=True)

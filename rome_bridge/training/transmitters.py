@@ -13,12 +13,13 @@ from lipsense.data import Dataset
 from lipsense.errors import InputError
 from lipsense.model import Classifier
 from lipsense.objective import Objective
+from lipsense.optimisation import optimise
 from lipsense.reasoning.decision import Reasoner
-from lipsense.training import optimise
 from rome_bridge.channel import Channel
 from rome_bridge.ensemble import Ensemble
 from rome_bridge.networks import Baseline, DecidingEncoder, Encoder, ResNet
 from rome_bridge.presets import BaselineSizes
+from rome_bridge.recorded import Recorded
 from rome_bridge.training.lesson import Lesson, quickly
 
 _LAST_SHARPNESS = 30.0
@@ -26,6 +27,9 @@ _TRUNK_SLOWDOWN = 30  # against the rate at which the baseline first trained
 
 
 def untrained_baseline(data: Dataset, sizes: BaselineSizes) -> Baseline:
+    if data.layout.get("symbols"):
+        given = Recorded.fitting(data.train.shape)
+        return Baseline(given, ResNet(given.shape[0], sizes.expert_width, len(data.classes)))
     images = data.train.x
     if images.ndim != 4 or min(images.shape[2:]) < 4:
         raise InputError(f"the encoder needs images of at least 4 x 4 pixels: {images.shape[1:]}")

@@ -17,6 +17,7 @@ from lipsense.bounds.interval import Interval
 from lipsense.experiment import tables
 
 ROOT = Path(__file__).parents[2]
+METHODS = "none", "lagrangian", "exact"
 
 
 @pytest.fixture
@@ -31,7 +32,7 @@ def run(folder, tmp_path):
 
 
 def test_the_output_folder(run, tmp_path, capsys):
-    results = run("--epochs", 20, "--eps", "8/255", "--seed", 1, 2)
+    results = run("--epochs", 20, "--eps", "8/255", "--seed", 1, 2, "--reasoning", *METHODS)
     rows, out = results["rows"], tmp_path / "out"
     assert results["format"] == 1
     assert {"settings", "versions", "hardware"} <= set(results["run"])
@@ -133,7 +134,7 @@ def test_divergence_stops_with_a_message(run, monkeypatch, capsys):
     monkeypatch.setattr(
         "lipsense.backends.linf_dist.LinfDist.loss", lambda *_: torch.tensor(math.nan)
     )
-    assert "diverged" in refused(capsys, run)
+    assert "diverged" in refused(capsys, run, code=1)
 
 
 def test_users_text_stays_text():
@@ -141,7 +142,7 @@ def test_users_text_stays_text():
     row |= dict.fromkeys(["reasoning", "confidence", "train_seconds"])
     row |= {"backend": r"=a_b|\input{c}%", "certifier": "radius", "norm": "l2"}
     assert r"=a\_b\|\\input{c}%" in tables.accuracies([row]).markdown()
-    assert r"=a\_b|\textbackslash{}input\{c\}\%" in tables.accuracies([row]).latex()
+    assert r"=a\_b\textbar{}\textbackslash{}input\{c\}\%" in tables.accuracies([row]).latex()
     assert tables.as_csv(["backend"], [[row["backend"]]]).splitlines()[1].startswith("'=")
 
 

@@ -130,12 +130,12 @@ def test_a_folder_as_people_save_it(folder):
 @pytest.mark.parametrize(
     ("spoil", "cause"),
     [
-        (lambda root: shutil.rmtree(root / "test"), "train/ and test/"),
+        (lambda root: shutil.rmtree(root / "train"), "no train/"),
         (lambda root: (root / "train/empty").mkdir(), "empty has no images"),
-        (lambda root: (root / "test/two").rename(root / "test/2"), "train/ lacks"),
+        (lambda root: (root / "test/two").rename(root / "test/2"), "unknown label '2'"),
         (lambda root: (root / "test/two/bad.png").write_text("x"), "bad.png"),
-        (lambda root: Image.new("L", (9, 8)).save(root / "test/two/z.png"), "differ in size"),
-        (lambda root: Image.new("I;16", (8, 8)).save(root / "test/two/z.png"), "8 bits"),
+        (lambda root: Image.new("F", (8, 8)).save(root / "test/two/z.tif"), "32 bits"),
+        (lambda root: (root / "test/two/z.heic").write_text("x"), "z.heic"),
     ],
 )
 def test_a_bad_folder(folder, spoil, cause):

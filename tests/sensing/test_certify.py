@@ -104,18 +104,18 @@ def test_mode_batch_and_autocast_change_nothing(name, certifier):
     assert model.training
 
 
-class Doubling(nn.ReLU):
+class Squaring(nn.ReLU):
     def forward(self, x):
-        return 2 * x
+        return x * x
 
 
 @pytest.mark.parametrize(
     "layer",
-    [nn.Softmax(1), nn.LayerNorm(2), Doubling(), nn.BatchNorm1d(2, track_running_stats=False)],
+    [nn.Softmax(1), nn.LayerNorm(2), Squaring(), nn.BatchNorm1d(2, track_running_stats=False)],
 )
 def test_a_layer_with_no_known_bound_is_refused_by_name(layer):
     with pytest.raises(InputError, match=type(layer).__name__):
-        certify(nn.Sequential(nn.Linear(2, 2), layer), torch.rand(3, 2))
+        certify(nn.Sequential(nn.Linear(2, 2), layer, nn.Linear(2, 2)), torch.rand(3, 2))
 
 
 def test_a_hooked_layer_is_refused():

@@ -1,4 +1,4 @@
-"""What Numba lacks for scalars: the denormal mode, and arrays at an address."""
+"""What Numba lacks for scalars: the denormal mode, bfloat16, and arrays at an address."""
 
 import platform
 from typing import Any
@@ -43,3 +43,28 @@ def floats_at(_: Any, address: Any) -> Any:
         return builder.inttoptr(args[0], ir.FloatType().as_pointer())
 
     return types.CPointer(types.float32)(types.intp), generate
+
+
+@intrinsic
+def widened(_: Any, value: Any) -> Any:
+    """A float32, from itself or from the int16 that holds a bfloat16."""
+
+    def generate(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+        if value == types.float32:
+            return args[0]
+        return builder.bitcast(builder.shl(builder.zext(args[0], _I32), _I32(16)), ir.FloatType())
+
+    return types.float32(value), generate
+
+
+@intrinsic
+def narrowed(_: Any, value: Any, like: Any) -> Any:
+    """The inverse of `widened`, to the type of `like`."""
+
+    def generate(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+        if like == types.float32:
+            return args[0]
+        rounded = builder.add(builder.bitcast(args[0], _I32), _I32(0x8000))
+        return builder.trunc(builder.lshr(rounded, _I32(16)), ir.IntType(16))
+
+    return like(types.float32, like), generate

@@ -1,0 +1,249 @@
+"""Turns an ordinary module, with its own `forward`, into a sequence of known layers."""
+
+import copy
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+from torch.nn import functional as F
+
+from lipsense import layers
+from lipsense.errors import InputError
+from lipsense.network import freeze, refuse_hooks, run
+
+_CHECKED = 32  # inputs on which the result must agree with the module
+_TOLERANCE = 1e-3
+
+
+def _pooling(kind: type) -> Callable[..., nn.Module]:
+    def make(kernel_size: Any, stride: Any = None, *rest: Any, **named: Any) -> nn.Module:
+        if kind is nn.MaxPool2d:  # the function's arguments come in another order
+            named |= dict(zip(("padding", "dilation", "ceil_mode"), rest, strict=False))
+            rest = ()
+        return kind(kernel_size, stride or None, *rest, **named)
+
+    return make
+
+
+def _dropout(p: float = 0.5, training: bool = True, inplace: bool = False) -> nn.Module:
+    if training and p:
+        raise InputError("dropout is on even in eval mode; pass training=self.training")
+    return nn.Identity()
+
+
+def _clamp(min: float | None = None, max: float | None = None) -> nn.Module:
+    if (min, max) == (0, None):
+        return nn.ReLU()
+    if not (isinstance(min, int | float) and isinstance(max, int | float)):
+        raise InputError("clamp needs two numbers, or only min=0")
+    return nn.Hardtanh(min, max)
+
+
+# By the name of a torch function or a tensor method: the layer, from the remaining arguments.
+_LAYERS: dict[str, Callable[..., nn.Module]] = {
+    "adaptive_avg_pool2d": nn.AdaptiveAvgPool2d,
+    "avg_pool2d": _pooling(nn.AvgPool2d),
+    "clamp": _clamp,
+    "contiguous": nn.Identity,
+    "dropout": _dropout,
+    "dropout2d": _dropout,
+    "float": nn.Identity,
+    "hardtanh": nn.Hardtanh,
+    "leaky_relu": nn.LeakyReLU,
+    "max_pool2d": _pooling(nn.MaxPool2d),
+    "neg": lambda: layers.Affine(-1.0),
+    "relu": nn.ReLU,
+    "relu6": nn.ReLU6,
+    "sigmoid": nn.Sigmoid,
+    "tanh": nn.Tanh,
+}
+_RESHAPES = {"flatten", "reshape", "squeeze", "unflatten", "unsqueeze", "view"}
+_ARITHMETIC = {"add": "+", "sub": "-", "mul": "*", "div": "/", "truediv": "/"}
+_SHAPES = {"dim", "getattr", "numel", "size"}  # these read no value
+_SOFTMAXES = {"softmax", "log_softmax", "Softmax", "LogSoftmax"}
+
+
+class _Proxy(fx.Proxy):
+    """Records `a += b` as what it is; fx would write a + b, and hide that `a` changed."""
+
+    def _in_place(self, function: Callable[..., Any], other: Any) -> fx.Proxy:
+        return self.tracer.create_proxy("call_function", function, (self, other), {})
+
+    __iadd__ = functools.partialmethod(_in_place, operator.iadd)
+    __isub__ = functools.partialmethod(_in_place, operator.isub)
+    __imul__ = functools.partialmethod(_in_place, operator.imul)
+    __itruediv__ = functools.partialmethod(_in_place, operator.itruediv)
+
+
+class _Tracer(fx.Tracer):
+    def proxy(self, node: fx.Node) -> fx.Proxy:
+        return _Proxy(node, self)
+
+    def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
+        ours = type(m).__module__.startswith(layers.__name__)
+        return ours or super().is_leaf_module(m, module_qualified_name)
+
+
+class _Graph(fx.Interpreter):
+    """A traced module, run once so that every shape and constant is known."""
+
+    def __init__(self, module: nn.Module, x: Tensor) -> None:
+        super().__init__(module, False, graph=_Tracer().trace(module))
+        self.extra_traceback, self.live = False, set[fx.Node]()
+        self._versions: dict[fx.Node, int] = {}
+        self.run(x.clone())
+        nodes = list(self.graph.nodes)
+        self.first, self.last = nodes[0], nodes[-1].args[0]
+        for node in nodes[:-1]:  # the tensors that depend on the input's values
+            if node is self.first or (self.inputs(node) and isinstance(self.env[node], Tensor)):
+                self.live.add(node)
+            elif self.inputs(node) and self.name(node) not in _SHAPES:
+                raise InputError(f"the operation {self.name(node)} has no known bound here")
+        if not isinstance(self.last, fx.Node) or self.last not in self.live:
+            raise InputError("it must return one tensor of class scores")
+        for node in self.live - {self.last}:
+            if not self.users(node):
+                raise InputError(f"{self.name(node)} has a result that no layer reads")
+
+    def run_node(self, n: fx.Node) -> Any:
+        """Refuses a read of a tensor that has since changed in place, through any view of it."""
+        for source in filter(self._versions.__contains__, n.all_input_nodes):
+            if self.env[source]._version != self._versions[source]:
+                raise InputError(f"{self.name(n)} reads a tensor that was changed in place")
+        if isinstance(value := super().run_node(n), Tensor):
+            self._versions[n] = value._version
+        return value
+
+    def inputs(self, node: fx.Node) -> list[fx.Node]:
+        return [each for each in node.all_input_nodes if each in self.live]
+
+    def users(self, node: fx.Node) -> list[fx.Node]:
+        return [each for each in node.users if each in self.live]
+
+    def name(self, node: fx.Node) -> str:
+        if node.op == "call_module":
+            return type(self.submodules[node.target]).__name__  # type: ignore[index]
+        if node.op == "call_function":
+            home = getattr(node.target, "__module__", None) or ""
+            if home.partition(".")[0] not in ("torch", "builtins", operator.add.__module__):
+                return f"{home}.{node.name}"
+        name = getattr(node.target, "__name__", str(node.target)).removesuffix("_")
+        return name[1:] if name in ("iadd", "isub", "imul", "itruediv") else name
+
+    def between(self, start: fx.Node, end: fx.Node) -> list[nn.Module]:
+        """The layers from `start` to `end`. Paths may fork, if a sum joins them again."""
+        found: list[nn.Module] = []
+        while end is not start:
+            inputs = self.inputs(end)
+            if (
+                len(inputs) == 2
+                and self.name(end) == "add"
+                and len(end.args) == 2
+                and not end.kwargs
+            ):
+                fork = self._fork(end)
+                paths = (nn.Sequential(*self.between(fork, each)) for each in inputs)
+                found, end = [layers.Residual(*paths), *found], fork
+            elif len(inputs) == 1:
+                try:
+                    found, end = [*self._layers(end, inputs[0]), *found], inputs[0]
+                except InputError as error:
+                    *_, (_, owner) = end.meta["nn_module_stack"].values()
+                    raise InputError(f"in {owner.__name__}, {error}") from None
+            else:
+                raise InputError(f"{self.name(end)} joins paths, which only a + b may do")
+            if len(found) > 10_000:
+                raise InputError("its paths cross too often")
+        return found
+
+    def _fork(self, join: fx.Node) -> fx.Node:
+        """The last node that every path to `join` passes through."""
+        frontier = set(self.inputs(join))
+        while len(frontier) > 1:
+            frontier.remove(latest := max(frontier))
+            frontier.update(self.inputs(latest))
+        return frontier.pop()
+
+    def _layers(self, node: fx.Node, source: fx.Node) -> list[nn.Module]:
+        name, before, after = self.name(node), self.env[source].shape, self.env[node].shape
+        args, named = self.fetch_args_kwargs_from_env(node)
+        module = self.submodules[node.target] if node.op == "call_module" else None  # type: ignore[index]
+        if name in _SOFTMAXES and node is self.last and len(after) == 2:
+            dim = module.dim if module else named.get("dim", (*args, None)[1])
+            if dim in (1, -1, None) and after[1] > 1:  # it keeps the order of the classes
+                return []
+        if node is self.last and name.lower() == "sigmoid":  # one logit decides at 0, not at 1/2
+            return []
+        if module is not None:
+            return list(freeze(module))
+        if name in _RESHAPES and before[0] == after[0] and self.env[node].is_floating_point():
+            shape = tuple(after[1:]) or (1,)
+            return [nn.Flatten(), *[nn.Unflatten(1, shape)] * (len(shape) > 1)]
+        if name in _ARITHMETIC and len(args) == 2 and not named and before == after:
+            return [_affine(_ARITHMETIC[name], node.args, args, source, before)]
+        if name == "mean" and len(before) == 4 and _averages_pixels(args[1:], named):
+            return [nn.AdaptiveAvgPool2d(1), *[nn.Flatten()] * (len(after) == 2)]
+        if name in _LAYERS and node.args[:1] == (source,):
+            return list(freeze(_LAYERS[name](*args[1:], **named)))
+        raise InputError(f"the operation {name} has no known bound here")
+
+
+def _averages_pixels(args: Sequence[Any], named: dict[str, Any]) -> bool:
+    dims = named.get("dim", (*args, None)[0])
+    return isinstance(dims, Sequence) and {dim % 4 for dim in dims} == {2, 3}
+
+
+def _affine(
+    symbol: str, nodes: Sequence[Any], values: Sequence[Any], source: fx.Node, shape: torch.Size
+) -> nn.Module:
+    """Arithmetic with one number, or with one for each channel."""
+    leads = nodes[0] is source
+    if nodes[0] is nodes[1] or (symbol == "/" and not leads):
+        raise InputError(f"{symbol} has no known bound here")
+    given = torch.as_tensor(values[leads], dtype=torch.float64).broadcast_to(shape)
+    constant = given[0].reshape(shape[1], -1)[:, 0]
+    if not bool((given.movedim(1, -1) == constant).all()):
+        raise InputError(f"{symbol} needs one number, or one for each channel")
+    if symbol in "*/":
+        return layers.Affine(constant if symbol == "*" else 1 / constant)
+    sign = -1.0 if symbol == "-" else 1.0
+    return layers.Affine(1.0, sign * constant) if leads else layers.Affine(sign, constant)
+
+
+def _decisive(scores: Tensor, original: Tensor) -> list[Tensor]:
+    """The converted scores under each ending that conversion leaves off."""
+    endings = scores, scores.softmax(1), F.log_softmax(scores, 1), scores.sigmoid()
+    return [each.reshape(original.shape) for each in endings if each.numel() == original.numel()]
+
+
+@torch.inference_mode(False)  # inference tensors do not count their changes
+@torch.no_grad()
+def convert(module: nn.Module, x: Tensor) -> nn.Sequential:
+    """What `module` computes in eval mode on inputs shaped like the batch x, as known layers.
+
+    A last softmax or sigmoid is left off. The result is checked against the module on x.
+    """
+    name = type(module).__name__
+    for part in module.modules():
+        refuse_hooks(part)
+    module, x = copy.deepcopy(module).eval(), x[:_CHECKED]
+    like = next(module.parameters(), x)
+    # An odd batch size keeps the batch apart from the other dimensions.
+    x = torch.cat([x, torch.zeros(1, *x.shape[1:]).to(x)] * 3)[: max(len(x), 3) | 1].to(like.dtype)
+    try:
+        with torch.autocast(x.device.type, enabled=False):
+            original = module(x.clone())
+            graph = _Graph(nn.Sequential(module), x)
+        network = freeze(nn.Sequential(*graph.between(graph.first, graph.last)))  # type: ignore[arg-type]
+        endings = _decisive(run(network, x), original)
+    except torch.OutOfMemoryError:
+        raise
+    except (fx.proxy.TraceError, RuntimeError, TypeError, ValueError) as error:
+        raise InputError(f"cannot convert {name}: {str(error).splitlines()[0]}") from None
+    tolerance = _TOLERANCE * original.abs().max()
+    if not any(bool(((each - original).abs() <= tolerance).all()) for each in endings):
+        raise InputError(f"cannot convert {name}: its traced layers give other scores than it does")
+    return network

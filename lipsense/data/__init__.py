@@ -1,0 +1,7 @@
+"""Data sets: by name, from the user's files, or from a torch `Dataset`."""
+
+from lipsense.data.loading import NAMES, load_dataset, read_inputs
+from lipsense.data.reading import Reading
+from lipsense.data.sets import HELD_OUT, Dataset, Split
+
+__all__ = ["HELD_OUT", "NAMES", "Dataset", "Reading", "Split", "load_dataset", "read_inputs"]

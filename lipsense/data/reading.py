@@ -1,0 +1,43 @@
+"""What a reader is told about a source, and what it gives back."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from lipsense.data.spool import Spooled
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reading:
+    """The user's choices, and then what a trained model expects of its inputs."""
+
+    label: str | None = None
+    ignore: Sequence[str] = ()
+    size: Sequence[int] | None = None
+    budgets: str | None = None
+    domain: Sequence[float] | None = None
+    shift: int | None = None
+    flip: bool = False
+
+    shape: tuple[int, ...] | None = None
+    classes: Sequence[str] | None = None
+    features: Sequence[str] | None = None
+    pixels: bool | None = None  # whether it was trained on bytes divided by 255
+    test_only: bool = False  # a source's own training set need not be read
+    labelled: bool = True
+
+
+@dataclass
+class Part:
+    samples: Spooled
+    labels: list[str]
+
+
+@dataclass
+class Source:
+    """One part, or a training and a test part. `classes` is the source's own list of them."""
+
+    parts: list[Part]
+    divided: bool = False  # the last part is the source's own test set
+    classes: list[str] | None = None
+    layout: dict[str, Any] = field(default_factory=dict)

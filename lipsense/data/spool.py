@@ -1,0 +1,101 @@
+"""Collects samples as they are read, and leaves them in a temporary file once they are many."""
+
+import copy
+import functools
+import math
+import tempfile
+import weakref
+from collections.abc import Iterable
+from typing import IO
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lipsense.data.sets import Rows, Split
+from lipsense.errors import InputError
+
+IN_MEMORY = 1 << 24  # bytes; a larger source stays on disk
+MAX_SAMPLE = 1 << 24  # values in one sample
+_MAX_WHOLE = 1 << 30  # values, for work that needs every sample at once
+
+
+def as_inputs(stored: np.ndarray) -> Tensor:
+    """Bytes are pixels, and become fractions of 255."""
+    values = torch.from_numpy(stored)
+    return values.float().div_(255) if stored.dtype == np.uint8 else values
+
+
+class _File:
+    def __init__(self) -> None:
+        self.handle: IO[bytes] = tempfile.SpooledTemporaryFile(IN_MEMORY)  # noqa: SIM115
+        weakref.finalize(self, self.handle.close)
+
+
+class Spooled(Split):
+    """Samples on disk. Indexing reads only the rows asked for."""
+
+    def __init__(self, file: _File, like: np.ndarray, count: int) -> None:
+        self._file, self._stored, self._dtype = file, like.shape[1:], like.dtype
+        self._rows, self.shape = torch.arange(count), like.shape[1:]
+        self.y, self.names = torch.zeros(count, dtype=torch.long), None
+
+    @functools.cached_property
+    def x(self) -> Tensor:  # type: ignore[override]
+        if len(self) * math.prod(self.shape) > _MAX_WHOLE:
+            raise InputError(f"this work holds its data in memory, up to {_MAX_WHOLE} values")
+        return self[:].x
+
+    def __getitem__(self, rows: Rows) -> Split:
+        places = self._rows[rows].tolist()
+        stored, handle = np.empty((len(places), *self._stored), self._dtype), self._file.handle
+        for place, sample in zip(places, stored, strict=True):
+            handle.seek(place * sample.nbytes)
+            handle.readinto(sample)  # type: ignore[attr-defined]
+        x = as_inputs(np.ascontiguousarray(stored[:, : self.shape[0]]))
+        return Split(x, self.y[rows], self._names_of(rows))
+
+    def subset(self, rows: Rows) -> Split:
+        part = copy.copy(self)
+        part._rows, part.y, part.names = self._rows[rows], self.y[rows], self._names_of(rows)
+        vars(part).pop("x", None)
+        return part
+
+    def near(self, device: torch.device) -> Split:
+        return self
+
+    def typical(self) -> Tensor:
+        return self[self.spread_sample(max(2, IN_MEMORY // math.prod(self.shape)))].x
+
+    def settled(self) -> Split:
+        """In memory, if that takes little."""
+        size = len(self) * math.prod(self._stored) * self._dtype.itemsize
+        return self[:] if size <= IN_MEMORY else self
+
+
+def check_sample(shape: tuple[int, ...], source: object) -> None:
+    if not shape or not 0 < math.prod(shape) <= MAX_SAMPLE:
+        raise InputError(
+            f"{source} has samples of shape {list(shape)}; each needs 1 to {MAX_SAMPLE} values"
+        )
+
+
+def collect(batches: Iterable[np.ndarray], source: object) -> Spooled:
+    """From batches of uint8, float32 or float64. Every label is 0 so far."""
+    file, first, count = _File(), None, 0
+    for batch in batches:
+        first = batch[:0].copy() if first is None else first
+        check_sample(batch.shape[1:], source)
+        if (batch.shape[1:], batch.dtype) != (first.shape[1:], first.dtype):
+            raise InputError(
+                f"{source}: sample {count} is {batch.dtype} {list(batch.shape[1:])}, and the "
+                f"first is {first.dtype} {list(first.shape[1:])}"
+            )
+        if batch.dtype != np.uint8 and not (finite := np.isfinite(batch)).all():
+            bad = count + int(np.argwhere(~finite)[0, 0])
+            raise InputError(f"{source}: sample {bad} holds a NaN or an infinity")
+        file.handle.write(np.ascontiguousarray(batch).data)
+        count += len(batch)
+    if first is None or not count:
+        raise InputError(f"{source} holds no samples")
+    return Spooled(file, first, count)

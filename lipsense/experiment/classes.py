@@ -1,0 +1,34 @@
+"""Accuracy class by class, which an overall figure hides when the classes are unbalanced."""
+
+import statistics
+
+from lipsense.experiment import tables
+from lipsense.experiment.results import Results
+
+BALANCED = "(mean of classes)"
+_FLAGS = ("clean", "attacked", "certified")
+
+
+def class_rows(results: Results) -> list[tables.Row]:
+    found = []
+    for row in results.rows:
+        samples = results.samples(row)
+        shared = {key: row.get(key) for key in (*tables.KEYS, "unit", "seed", "confidence")}
+        each = [
+            {
+                "class": name,
+                **shared,
+                "samples": len(own),
+                **{f: own[f].mean().item() for f in _FLAGS},
+            }
+            for label, name in enumerate(results.run["classes"])
+            if len(own := samples[samples["label"] == label])
+        ]
+        means = {flag: statistics.mean(line[flag] for line in each) for flag in _FLAGS}
+        found += [*each, {"class": BALANCED, **shared, "samples": len(samples), **means}]
+    return found
+
+
+def class_tables(results: Results) -> dict[str, bytes]:
+    rows = class_rows(results)
+    return tables.accuracies(rows, ("class", *tables.KEYS)).files("classes", rows)

@@ -1,0 +1,107 @@
+"""A model as a `torch.export` program of standard operators, for use without lipsense."""
+
+import functools
+import io
+import math
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from lipsense import layers, storage
+from lipsense.errors import InputError
+from lipsense.files import write_atomically
+from lipsense.model import Classifier, as_classifier
+from lipsense.network import run_layer
+from lipsense.reasoning.decision import Reasoner
+
+_NEURONS = 32  # ranked at once, which bounds the memory of a SortNet layer
+
+
+def _ranked(x: Tensor, weight: Tensor, coefficients: list[float]) -> Tensor:
+    top = (x[:, None] - weight).abs().topk(len(coefficients)).values.unbind(2)
+    return functools.reduce(torch.add, map(torch.mul, top, coefficients))
+
+
+def _run(network: nn.Sequential, x: Tensor) -> Tensor:
+    """`lipsense.network.run`, without our kernels."""
+    for layer in network:
+        if isinstance(layer, layers.SortNetLayer):
+            x, parts = x.to(layer.weight.dtype), layer.weight.split(_NEURONS)
+            x = torch.cat([_ranked(x, part, layer.coefficients) for part in parts], 1) + layer.bias
+        elif isinstance(layer, layers.LinfDistance):
+            x = torch.cdist(x.to(layer.weight.dtype), layer.weight, math.inf) + layer.bias
+        elif isinstance(layer, layers.GroupSort):
+            x = x.unflatten(1, (-1, layer.size)).sort(2, descending=True).values.flatten(1, 2)
+        elif isinstance(layer, layers.Residual):
+            x = layer.add(functools.partial(_run, x=x.double()))
+        elif isinstance(layer, layers.Regions):
+            x = layer.join(x, lambda network, part: _run(network, part).double())
+        elif isinstance(layer, layers.Smoothed):
+            raise InputError("a smoothed model is a vote over noise, which cannot be exported")
+        else:
+            x = run_layer(layer, x)
+    return x
+
+
+def _eliminate(reasoner: Reasoner, z: Tensor, allowed: Tensor, hard: bool) -> Tensor:
+    """`JunctionTree.total` for each set of allowed inputs: [batch, sets]."""
+    tree, done = reasoner.kb.tree, 0
+    value = z[:, None].where(allowed, -torch.inf)
+    for table in tree.tables:
+        own = torch.tensor(tree.circuit.score[done : (done := done + len(table.keys))])
+        rows = value[..., torch.tensor(table.terms.astype(int))].sum(3) + own
+        slots = torch.tensor(table.keys.astype(int) - table.slots.start)
+        top = rows.new_full((*rows.shape[:2], len(table.slots)), -torch.inf)
+        top = top.scatter_reduce(2, slots.expand_as(rows), rows, "amax")
+        if not hard:
+            top = top.where(top > -torch.inf, 0)
+            shares = (rows - top[..., slots]).exp()
+            top = top + torch.zeros_like(top).index_add(2, slots, shares).log()
+        value = torch.cat([value, top], 2)
+    return value[..., -1]
+
+
+def _scores(reasoner: Reasoner, logits: Tensor) -> Tensor:
+    kb, interface = reasoner.kb, reasoner.interface
+    if interface and interface.mask:
+        raise InputError("a model that masks sensors cannot be exported")
+    z = logits.new_zeros(logits.shape[0], len(kb.tree.owner))
+    z = z.index_copy(
+        1, torch.tensor(kb.columns), interface.readings(logits) if interface else logits
+    )
+    worlds = torch.tensor([each.tolist() for each in reasoner.worlds])
+    joint = _eliminate(reasoner, z, worlds, reasoner.decision == "world")
+    return joint - _eliminate(reasoner, z, torch.ones_like(worlds[:1]), False)
+
+
+class _Plain(nn.Module):
+    def __init__(self, model: Classifier) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, x: Tensor) -> Tensor:
+        logits, reasoner = _run(self.model.network, x).double(), self.model.reasoner
+        return _scores(reasoner, logits) if reasoner else self.model.decide(logits)
+
+
+def export(model: nn.Module) -> torch.export.ExportedProgram:
+    """The model's float64 scores, for any batch size. A model that reads tables takes float64."""
+    model = as_classifier(model)
+    if model.input_shape is None:
+        raise InputError("export needs a Classifier with an input_shape")
+    exact = "features" in model.settings.get("layout", {})
+    example = torch.zeros(2, *model.input_shape, dtype=torch.float64 if exact else torch.float32)
+    model(example)  # names a layer that does not fit
+    any_batch = ({0: torch.export.Dim.DYNAMIC},)
+    program = torch.export.export(_Plain(model), (example,), dynamic_shapes=any_batch)
+    for node in program.graph.nodes:  # they would name this machine's files
+        node.meta.pop("stack_trace", None)
+    return program
+
+
+def export_file(source: Path, target: Path) -> None:
+    if target.exists():
+        raise InputError(f"{target} exists already; choose another name")
+    torch.export.save(export(storage.load(source)), content := io.BytesIO())
+    write_atomically(target, content.getvalue())

@@ -1,0 +1,33 @@
+"""Unfinished work on disk, so that a stopped run goes on as if it had never stopped."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from lipsense import storage, team
+from lipsense.storage import Header, Tensors
+
+_KEY = "lipsense-progress"
+
+
+@dataclass(frozen=True)
+class Journal:
+    """Entries are files that share `stem`. With no stem, nothing is kept."""
+
+    stem: Path | None = None
+
+    def __truediv__(self, name: object) -> "Journal":
+        return Journal(self.stem and self.stem.with_name(f"{self.stem.name}_{name}"))
+
+    def read(self) -> tuple[Header, Tensors] | None:
+        if self.stem is None or not self._path.exists():
+            return None
+        return storage.read(self._path, _KEY, lambda *entry: entry)
+
+    def write(self, header: Header, tensors: Tensors) -> None:
+        if self.stem is not None and not team.rank():
+            self.stem.parent.mkdir(parents=True, exist_ok=True)
+            storage.write(self._path, _KEY, header, tensors)
+
+    @property
+    def _path(self) -> Path:
+        return Path(f"{self.stem}.safetensors")
