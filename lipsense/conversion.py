@@ -100,19 +100,19 @@ class _Graph(fx.Interpreter):
         for node in nodes[:-1]:  # the tensors that depend on the input's values
             if node is self.first or (self.inputs(node) and isinstance(self.env[node], Tensor)):
                 self.live.add(node)
-            elif self.inputs(node) and self.name(node) not in _SHAPES:
-                raise InputError(f"the operation {self.name(node)} has no known bound here")
+            elif self.inputs(node) and self.called(node) not in _SHAPES:
+                raise InputError(f"the operation {self.called(node)} has no known bound here")
         if not isinstance(self.last, fx.Node) or self.last not in self.live:
             raise InputError("it must return one tensor of class scores")
         for node in self.live - {self.last}:
             if not self.users(node):
-                raise InputError(f"{self.name(node)} has a result that no layer reads")
+                raise InputError(f"{self.called(node)} has a result that no layer reads")
 
     def run_node(self, n: fx.Node) -> Any:
         """Refuses a read of a tensor that has since changed in place, through any view of it."""
         for source in filter(self._versions.__contains__, n.all_input_nodes):
             if self.env[source]._version != self._versions[source]:
-                raise InputError(f"{self.name(n)} reads a tensor that was changed in place")
+                raise InputError(f"{self.called(n)} reads a tensor that was changed in place")
         if isinstance(value := super().run_node(n), Tensor):
             self._versions[n] = value._version
         return value
@@ -123,7 +123,7 @@ class _Graph(fx.Interpreter):
     def users(self, node: fx.Node) -> list[fx.Node]:
         return [each for each in node.users if each in self.live]
 
-    def name(self, node: fx.Node) -> str:
+    def called(self, node: fx.Node) -> str:
         if node.op == "call_module":
             return type(self.submodules[node.target]).__name__  # type: ignore[index]
         if node.op == "call_function":
@@ -140,7 +140,7 @@ class _Graph(fx.Interpreter):
             inputs = self.inputs(end)
             if (
                 len(inputs) == 2
-                and self.name(end) == "add"
+                and self.called(end) == "add"
                 and len(end.args) == 2
                 and not end.kwargs
             ):
@@ -154,7 +154,7 @@ class _Graph(fx.Interpreter):
                     *_, (_, owner) = end.meta["nn_module_stack"].values()
                     raise InputError(f"in {owner.__name__}, {error}") from None
             else:
-                raise InputError(f"{self.name(end)} joins paths, which only a + b may do")
+                raise InputError(f"{self.called(end)} joins paths, which only a + b may do")
             if len(found) > 10_000:
                 raise InputError("its paths cross too often")
         return found
@@ -168,7 +168,7 @@ class _Graph(fx.Interpreter):
         return frontier.pop()
 
     def _layers(self, node: fx.Node, source: fx.Node) -> list[nn.Module]:
-        name, before, after = self.name(node), self.env[source].shape, self.env[node].shape
+        name, before, after = self.called(node), self.env[source].shape, self.env[node].shape
         args, named = self.fetch_args_kwargs_from_env(node)
         module = self.submodules[node.target] if node.op == "call_module" else None  # type: ignore[index]
         if name in _SOFTMAXES and node is self.last and len(after) == 2:

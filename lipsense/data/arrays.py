@@ -81,7 +81,7 @@ class _Arrays:
     """Gathers the parts of one source."""
 
     def __init__(self, reading: Reading, name: object) -> None:
-        self.reading, self.name, self.source = reading, name, Source([])
+        self.reading, self.name, self.source = reading, name, Source([], numeric=True)
 
     def add(self, inputs: Iterable[np.ndarray], labels: Iterable[np.ndarray]) -> None:
         def standard(batch: np.ndarray) -> np.ndarray:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from lipsense.data.reading import Source
 from lipsense.errors import InputError, listing
 
 MAX_CLASSES = 1000
@@ -33,36 +34,34 @@ def classes_in(labels: Sequence[str], own: list[str] | None, source: object) -> 
     return sorted(found, key=int) if all(re.fullmatch(r"-?\d{1,18}", c) for c in found) else found
 
 
-def _places(labels: set[str], classes: Sequence[str]) -> dict[str, int]:
-    """By name, in any letter case. Where no class is a number, a number is a position."""
-    places = {name.casefold(): place for place, name in enumerate(classes)}
-    if not any(name.isdigit() for name in classes):
-        places |= {str(place): place for place in range(len(classes))}
-    places |= {name: place for place, name in enumerate(classes)}
-    spellings = {label: (label, _canonical(label), label.casefold()) for label in labels}
-    return {
-        label: next((places[text] for text in texts if text in places), -1)
-        for label, texts in spellings.items()
-    }
+def _place(label: str, classes: Sequence[str], by_position: bool) -> int | None:
+    for spelling in label, _canonical(label):
+        if spelling in classes:
+            return classes.index(spelling)
+    alike = [place for place, name in enumerate(classes) if name.casefold() == label.casefold()]
+    if by_position and re.fullmatch(r"\d{1,9}", number := _canonical(label)):
+        alike = [int(number)] * (int(number) < len(classes))
+    return alike[0] if len(alike) == 1 else None
 
 
-def numbered(
-    labels: Sequence[str], own: list[str] | None, classes: Sequence[str], source: object
-) -> Tensor:
-    """Each label's place in `classes`. With the source's `own` list, labels index that."""
-    names = {label: label for label in set(labels)}
-    if own:
-        by_position = all(_canonical(label).isdigit() for label in names)
-        known = _places(set(names), [f"#{n}" for n in range(len(own))] if by_position else own)
-        if by_position and set(map(_canonical, names)) <= set(own) and min(known.values()) < 0:
-            known = _places(set(names), own)
-        names = {label: own[place] if place >= 0 else f"{label}?" for label, place in known.items()}
-    places = _places(set(names.values()), classes)
-    if unknown := sorted(label for label, name in names.items() if places[name] < 0):
-        raise InputError(
-            f"{source} has the unknown label {unknown[0]!r}; the classes are {listing(classes)}"
-        )
-    return torch.tensor([places[names[label]] for label in labels])
+def numbered(labels: Sequence[str], source: Source, classes: Sequence[str], name: str) -> Tensor:
+    """Each label's place in `classes`, by name in any letter case.
+
+    A number in an array is a position in the source's own list of classes, or else in `classes`,
+    unless those are numbers themselves.
+    """
+    places = {}
+    for label in sorted(set(labels)):
+        text = label
+        if source.classes and re.fullmatch(r"\d{1,9}", number := _canonical(label)):
+            text = source.classes[int(number)] if int(number) < len(source.classes) else f"#{label}"
+        by_position = source.numeric and not source.classes and not any(map(str.isdigit, classes))
+        if (place := _place(text, classes, by_position)) is None:
+            raise InputError(
+                f"{name} has the unknown label {text!r}; the classes are {listing(classes)}"
+            )
+        places[label] = place
+    return torch.tensor([places[label] for label in labels])
 
 
 def held_out(y: Tensor) -> Tensor:

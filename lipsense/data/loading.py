@@ -55,10 +55,9 @@ def _read(source: Any, reading: Reading) -> tuple[str, Source]:
 
 
 def _labelled(name: str, source: Source, reading: Reading) -> Dataset:
-    own = source.classes
-    classes = list(reading.classes or labels.classes_in(source.parts[0].labels, own, name))
+    classes = list(reading.classes or labels.classes_in(source.parts[0].labels, source.classes, name))
     for part in source.parts:
-        part.samples.y = labels.numbered(part.labels, own, classes, name)
+        part.samples.y = labels.numbered(part.labels, source, classes, name)
         if part.samples.shape != source.parts[0].samples.shape:
             raise InputError(f"the training and test samples of {name} differ in shape")
     splits, whole = [part.samples.settled() for part in source.parts], None

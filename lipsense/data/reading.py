@@ -40,4 +40,5 @@ class Source:
     parts: list[Part]
     divided: bool = False  # the last part is the source's own test set
     classes: list[str] | None = None
+    numeric: bool = False  # its labels come from arrays
     layout: dict[str, Any] = field(default_factory=dict)
