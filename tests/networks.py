@@ -5,7 +5,7 @@ from torch import nn
 
 from lipsense import bounds, layers
 from lipsense.network import freeze, run
-from lipsense.threat import Ball
+from lipsense.threat import Ball, ScaledBall
 
 SHAPE = (2, 6, 6)
 
@@ -72,6 +72,18 @@ NETWORKS = {
         nn.Flatten(),
         nn.Linear(3, 4),
     ],
+    "pooling": lambda: [
+        nn.Conv2d(2, 3, 3, padding=1),
+        nn.ReLU(),
+        nn.MaxPool2d(3, 2, 1),
+        nn.Conv2d(3, 3, 1),
+        nn.MaxPool2d(2, 1),
+        nn.LeakyReLU(0.2),
+        nn.AvgPool2d(2, 1, 1),
+        nn.Hardtanh(-0.1, 0.2),
+        nn.Flatten(),
+        nn.Linear(27, 4),
+    ],
     "the rest": lambda: [
         nn.Conv2d(2, 4, 3, padding=2, dilation=2, groups=2, padding_mode="reflect"),
         nn.LeakyReLU(-1.5),
@@ -91,35 +103,37 @@ def make(name):
     return nn.Sequential(*NETWORKS[name]())
 
 
-def worst_found(network, x, matrix, norm, eps, domain):
+def worst_found(network, x, matrix, norm, eps, domain, units):
     """The least matrix . z that sampling and gradient descent reach, as [batch, m]."""
     centres = x.repeat_interleave(len(matrix), 0)
     rows = matrix.repeat(len(x), 1)
     least = torch.full((len(rows),), torch.inf, dtype=torch.float64)
-    point = centres
+    point, scale = centres, 1 if units is None else units
+    ball = Ball(norm, domain) if units is None else ScaledBall(norm, domain, units=units)
     for step in range(14):
         with torch.enable_grad():
             value = (run(network, point.requires_grad_()) * rows).sum(1)
             gradient = torch.autograd.grad(value.sum(), point)[0]
         least = least.minimum(value.detach())
         move = torch.randn_like(point) if step > 9 else -gradient
+        move = move * scale
         move = (
             move.sign()
             if norm == "linf"
             else nn.functional.normalize(move.flatten(1)).view_as(move)
         )
-        point = Ball(norm, domain).project(point.detach() + eps * move, centres, eps)
+        point = ball.project(point.detach() + (eps * move * scale).float(), centres, eps)
     return least.view(len(x), -1)
 
 
 @torch.no_grad()
-def is_sound(module, certifier, norm, eps, domain=(0.0, 1.0)):
+def is_sound(module, certifier, norm, eps, domain=(0.0, 1.0), units=None):
     network, x = freeze(module), torch.rand(3, *SHAPE)
     matrix = torch.cat([torch.eye(4), -torch.eye(4), torch.randn(3, 4)]).double()
-    engine = bounds.create(certifier, network, x[:1], norm, domain)
+    engine = bounds.create(certifier, network, x[:1], norm, domain, units)
     prepared = engine.prepare(x, run(network, x).double())
     found = engine.bounds(prepared, torch.full((3,), eps, dtype=torch.float64))
-    least = worst_found(network, x, matrix, norm, eps, domain)
+    least = worst_found(network, x, matrix, norm, eps, domain, units)
     return bool(
         (found.lower(matrix) <= least).all() and (found.magnitude >= least[:, :8].abs().T).all()
     )

@@ -58,7 +58,9 @@ def _torchvision(name: str, root: Path) -> Dataset:
     finally:
         socket.setdefaulttimeout(patience)
     splits = (_split(part.data, part.targets) for part in (train, test))
-    return described(name, next(splits), next(splits), _DIGITS if name == "mnist" else train.classes)
+    return described(
+        name, next(splits), next(splits), _DIGITS if name == "mnist" else train.classes
+    )
 
 
 def load_named(name: str, root: Path) -> Dataset:

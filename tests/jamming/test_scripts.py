@@ -5,6 +5,7 @@ import json
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -167,3 +168,35 @@ def test_the_committed_format_1_checkpoint_still_certifies(digits):
     ceiling = rome_bridge.Channel("awgn", torch.inf)(reception.sent)
     beyond = rome_bridge.certify(link.receiver, ceiling, -2, search=False)
     assert (beyond.certified & (beyond.prediction == test.y)).float().mean() <= 0.4
+
+
+def test_recorded_symbols(run, tmp_path):
+    y = np.arange(300) % 3
+    rng = np.random.default_rng(0)
+    noise = rng.normal(size=(300, 12)) + 1j * rng.normal(size=(300, 12))
+    symbols = 5 * np.exp(2j * np.pi * y[:, None] * np.arange(12) / 3) + noise
+    np.savez(tmp_path / "iq.npz", x=symbols, y=y)
+    options = "--backend", "groupsort", "--certifier", "radius", "--psr", -15
+    row = run("--dataset", tmp_path / "iq.npz", *options)[0]
+    assert (row["symbols"], row["samples"]) == (12, 60)
+    assert row["certified"] > 0.9
+    link = rome_bridge.load(tmp_path / "out" / row["model"])
+    sent = link.encode(torch.from_numpy(symbols))
+    heard = rome_bridge.Reception.recorded(symbols / np.sqrt(27), sent.shape[1:])
+    cert = rome_bridge.certify(link.receiver, heard, psr_db=-15)
+    assert (cert.certified & (cert.prediction == torch.from_numpy(y))).float().mean() > 0.9
+    with pytest.raises(InputError, match="unknown"):
+        rome_bridge.certify(link.receiver, heard, psr_db=-15, noise="ball")
+
+
+def test_the_users_own_encoder(run, tmp_path, monkeypatch):
+    (tmp_path / "radio.py").write_text(
+        "import torch\nclass Pairs(torch.nn.Module):\n"
+        "    def forward(self, x): return torch.complex(*x.flatten(1).chunk(2, 1))\n"
+        "encoder = Pairs()"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    options = "--backend", "groupsort", "--certifier", "radius", "--psr", -20
+    row = run("--own-encoder", "radio:encoder", *options)[0]
+    assert row["symbols"] == 32
+    assert row["certified"] > 0.7

@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from lipsense import Classifier, InputError, KnowledgeBase
+from lipsense import Classifier, InputError, KnowledgeBase, exporting
 from lipsense.reasoning import circuit
 from lipsense.reasoning.decision import Reasoner
 from lipsense.reasoning.odds import METHODS, Method, Odds
@@ -263,3 +263,12 @@ def test_new_rules_keep_each_sensor_with_its_class(with_reasoner):
     model = Classifier(torch.nn.Identity(), reasoner_for(classes, None) if with_reasoner else None)
     ruled = model.with_rules("k = {" + ", ".join(map(str, range(12))) + "}\nClass(k!)", classes)
     assert ruled(torch.eye(12)).argmax(1).tolist() == list(range(12))
+
+
+@pytest.mark.parametrize("decision", ["marginal", "world"])
+def test_an_exported_reasoner_gives_the_same_scores(network, decision):
+    kb = network.kb
+    atoms = [atom for atom, known in zip(kb.atoms, kb.tree.settled(), strict=True) if known >= 0]
+    reasoner = Reasoner(kb, atoms[:3], decision)
+    logits = 3 * torch.randn(4, 5, dtype=torch.float64)
+    torch.testing.assert_close(exporting._scores(reasoner, logits), reasoner.scores(logits))

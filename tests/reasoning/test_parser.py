@@ -1,3 +1,7 @@
+import collections
+import random
+import re
+
 import pytest
 import torch
 
@@ -107,3 +111,33 @@ def test_errors_name_the_file(tmp_path):
 def test_bad_sensors(sensors, cause):
     with pytest.raises(InputError, match=cause):
         KnowledgeBase.parse(CLEAN, sensors)
+
+
+def test_mangled_files_give_an_answer_or_a_message():
+    pieces = [
+        *re.findall(r"\w+|\s|.", CLEAN),
+        "EXIST x ",
+        "x",
+        "<=>",
+        "^",
+        "!",
+        '"',
+        "1e999",
+        "/*",
+        "\0",
+        "...",
+    ]
+    rng, outcomes = random.Random(0), collections.Counter()
+    for _ in range(1500):
+        tokens = re.findall(r"\w+|\s|.", CLEAN)
+        for _ in range(rng.randint(1, 3)):
+            place = rng.randrange(len(tokens))
+            tokens[place : place + rng.randint(0, 2)] = rng.choices(pieces, k=rng.randint(0, 2))
+        try:
+            found = marginals("".join(tokens))
+            assert ((found >= 0) & (found <= 1)).all()
+            outcomes["answer"] += 1
+        except InputError as error:
+            assert "\n" not in str(error)
+            outcomes["message"] += 1
+    assert min(outcomes["answer"], outcomes["message"]) > 50

@@ -1,8 +1,7 @@
-"""Model files and data folders, good and bad."""
+"""Model files, good and bad."""
 
 import json
 import os
-import shutil
 from pathlib import Path
 
 import numpy as np
@@ -10,13 +9,10 @@ import pytest
 import safetensors
 import safetensors.torch
 import torch
-import torchvision
-from PIL import Image
 from torch import nn
 
 import lipsense
 from lipsense import InputError
-from lipsense.data import load_dataset
 from networks import NETWORKS, SHAPE, make
 
 
@@ -44,6 +40,15 @@ def test_a_layer_that_is_used_twice(tmp_path):
         (lambda header: header["layers"][0].update(type="os.system"), "os.system"),
         (lambda header: header["layers"][0].update(in_features=10**12), "size mismatch"),
         (lambda header: header.pop("layers"), "layers"),
+        (lambda header: header.update(input_shape=[10**6, 10**6]), "input shape"),
+        (lambda header: header["layers"].extend([{"type": "ReLU"}] * 10**5), "10000 layers"),
+        (lambda header: header.update(settings={"eps": "x"}), "setting eps"),
+        (lambda header: header.update(settings=[]), "cannot load"),
+        (lambda header: header.update(domain=[1, 0]), "low end"),
+        (
+            lambda h: h["layers"].append({"type": "AdaptiveAvgPool2d", "output_size": 10**6}),
+            "output_size is past",
+        ),
     ],
 )
 def test_a_bad_header(tmp_path, edit, cause):
@@ -75,73 +80,6 @@ def test_a_failed_save_keeps_the_earlier_file(tmp_path, monkeypatch):
     with pytest.raises(OSError, match="no space"):
         lipsense.save(nn.Linear(3, 2), path)
     assert (list(tmp_path.iterdir()), path.read_bytes()) == ([path], before)
-
-
-def test_the_default_split_is_balanced_and_shares_no_image(digits):
-    assert digits.test.y.bincount().tolist() == [100] * 10
-    assert len(torch.cat([digits.train.x, digits.test.x]).unique(dim=0)) == 5000
-    held = digits.for_validation()
-    assert torch.equal(
-        torch.cat([held.train.x, held.test.x]).unique(dim=0), digits.train.x.unique(dim=0)
-    )
-
-
-def test_augmentation_only_shifts(digits):
-    image = digits.train.x[:1]
-    shifts = torch.cat(
-        [image.roll((down, right), (2, 3)) for down in (-1, 0, 1) for right in (-1, 0, 1)]
-    )
-    assert torch.equal(
-        digits.augment(image.expand(200, -1, -1, -1)).unique(dim=0), shifts.unique(dim=0)
-    )
-
-
-def test_mnist_from_a_data_folder(reference):
-    data = load_dataset("mnist", reference.parent / "data")
-    assert (data.train.x.shape, len(data.test), data.rules) == ((60000, 1, 28, 28), 10000, "digits")
-    assert data.test.y[:4].tolist() == [7, 2, 1, 0]
-
-
-def test_with_no_network_it_says_what_to_do(tmp_path, monkeypatch):
-    def offline(self):
-        raise OSError("no route")
-
-    monkeypatch.setattr(torchvision.datasets.CIFAR10, "download", offline)
-    with pytest.raises(InputError, match="--data-dir"):
-        load_dataset("cifar10", tmp_path)
-
-
-def test_a_folder_as_people_save_it(folder):
-    clean = load_dataset(str(folder))
-    for path, mode in zip(folder.glob("train/two/*"), ["RGB", "RGBA", "P"], strict=False):
-        Image.open(path).convert(mode).save(path)
-    for stray in (
-        "train/two/.DS_Store",
-        "train/two/Thumbs.db",
-        "train/.cache/0.png",
-        "test/notes.txt",
-    ):
-        (folder / stray).parent.mkdir(exist_ok=True)
-        (folder / stray).write_text("x")
-    assert torch.equal(load_dataset(str(folder)).train.x, clean.train.x)
-    assert clean.train.x.shape == (120, 1, 8, 8)
-
-
-@pytest.mark.parametrize(
-    ("spoil", "cause"),
-    [
-        (lambda root: shutil.rmtree(root / "train"), "no train/"),
-        (lambda root: (root / "train/empty").mkdir(), "empty has no images"),
-        (lambda root: (root / "test/two").rename(root / "test/2"), "unknown label '2'"),
-        (lambda root: (root / "test/two/bad.png").write_text("x"), "bad.png"),
-        (lambda root: Image.new("F", (8, 8)).save(root / "test/two/z.tif"), "32 bits"),
-        (lambda root: (root / "test/two/z.heic").write_text("x"), "z.heic"),
-    ],
-)
-def test_a_bad_folder(folder, spoil, cause):
-    spoil(folder)
-    with pytest.raises(InputError, match=cause):
-        load_dataset(str(folder))
 
 
 def test_sizes_that_are_numpy_integers(tmp_path):

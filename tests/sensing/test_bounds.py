@@ -16,7 +16,7 @@ from lipsense.network import freeze, run
 from networks import NETWORKS, SHAPE, is_sound, make
 
 LIRPA = ["ibp", "crown-ibp", "cap", "crown", "alpha-crown"]
-LIRPA_NETWORKS = ["groupsort l2", "groupsort linf", "relu", "residual"]
+LIRPA_NETWORKS = ["groupsort l2", "groupsort linf", "pooling", "relu", "residual"]
 
 
 @pytest.mark.parametrize("name", NETWORKS)
@@ -51,7 +51,7 @@ def test_the_soundness_test_catches_a_constant_that_is_too_small(monkeypatch):
 
 def test_the_soundness_test_catches_a_box_that_is_too_small(monkeypatch):
     true_box = interval.enclosing_box
-    monkeypatch.setattr(interval, "enclosing_box", lambda x, eps, d: true_box(x, eps * 0.9, d))
+    monkeypatch.setattr(interval, "enclosing_box", lambda x, eps, *a: true_box(x, eps * 0.9, *a))
     assert not is_sound(make("distance"), "interval", "linf", 0.02)
 
 
@@ -152,3 +152,26 @@ def test_lirpa_in_inference_mode(lirpa):
     expected = certify(network, x, certifier="ibp").radius
     with torch.inference_mode():
         assert torch.equal(certify(network, x + 0, certifier="ibp").radius, expected)
+
+
+@pytest.mark.parametrize("certifier", LIRPA)
+def test_lirpa_bounds_margins_and_not_each_logit(lirpa, certifier):
+    """Both logits swing widely, and together: only a specification matrix sees that."""
+    network = nn.Sequential(nn.Linear(1, 1), nn.ReLU(), nn.Linear(1, 2))
+    for parameter, values in zip(network.parameters(), [1, 0, [9, 9], [1, 0]], strict=True):
+        parameter.data = torch.tensor(values).float().view_as(parameter)
+    assert certify(network, torch.ones(1, 1), eps=5, certifier=certifier).certified.all()
+
+
+def test_a_second_certifier_sees_only_what_the_first_left(lirpa, monkeypatch):
+    from lipsense.bounds.lirpa import Crown
+
+    network, x, asked, bounded = make("relu"), torch.rand(40, *SHAPE), [], Crown.bounds
+    eps = certify(network, x).radius.median().item()
+    first, second = (certify(network, x, eps=eps, certifier=c) for c in ("interval", "crown"))
+    monkeypatch.setattr(Crown, "bounds", lambda *a: asked.append(len(a[1])) or bounded(*a))
+    both = certify(network, x, eps=eps, certifier="interval+crown")
+    assert sum(asked) == (~first.certified).sum() > 0
+    assert (both.certified >= (first.certified | second.certified)).all()
+    assert both.certified.sum() > first.certified.sum()
+    assert torch.equal(both.radius >= eps, both.certified)

@@ -1,0 +1,116 @@
+"""Ordinary modules in, and plain torch programs out."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+import torchvision
+from torch import nn
+from torch.nn import functional as F
+from torch.testing import assert_close
+
+import lipsense
+from lipsense import Classifier, InputError, layers
+from networks import NETWORKS, SHAPE, make
+
+
+class Net(nn.Module):
+    def __init__(self, body):
+        super().__init__()
+        self.conv, self.dense, self.body = nn.Conv2d(2, 2, 3, padding=1), nn.Linear(18, 3), body
+        self.register_buffer("mean", torch.tensor([0.2, 0.6]).view(1, 2, 1, 1))
+        self.sort = layers.MaxMin()
+
+    def forward(self, x):
+        x = F.dropout(F.max_pool2d(self.body(self, x), 2), training=self.training)
+        return F.log_softmax(self.dense(x.view(x.size(0), -1)), dim=1)
+
+
+def _skip(net, x):
+    y = net.conv(x).relu_()
+    y += x
+    return y
+
+
+def _aliased(net, x):
+    y = kept = net.conv(x)
+    y += (x - 5).relu()  # zero on every input that conversion tries
+    return y + kept
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        lambda net, x: F.relu(net.conv((x - net.mean) / 0.225)),
+        lambda net, x: net.sort(1 - 2 * net.conv(x)).clamp(-1, 1),
+        lambda net, x: x + torch.tanh(net.conv(x + net.conv(x))),
+        _skip,
+    ],
+)
+def test_a_converted_module_computes_the_same_and_is_certified_soundly(body):
+    net, x = Net(body), torch.rand(40, *SHAPE)
+    model = Classifier(lipsense.convert(net, x[:1]))
+    assert net.training
+    assert_close(model(x).log_softmax(1).float(), net.eval()(x))
+    cert = lipsense.certify(net, x)
+    assert (cert.radius > 0).all()
+    for _ in range(5):
+        moved = x + torch.randn_like(x).sign() * cert.radius.float().view(-1, 1, 1, 1) * 0.999
+        assert torch.equal(net(moved).argmax(1), cert.prediction)
+
+
+def test_torchvisions_resnet():
+    net, x = torchvision.models.resnet18(num_classes=3).eval(), torch.rand(2, 3, 32, 32)
+    assert_close(Classifier(lipsense.convert(net, x))(x).float(), net(x), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        (lambda net, x: F.gelu(x), "gelu"),
+        (lambda net, x: x * net.conv(x), "only a . b"),
+        (lambda net, x: x if x.sum() > 0 else -x, "control flow"),
+        (lambda net, x: x / x.tolist()[0][0][0][0], "tolist"),
+        (lambda net, x: F.dropout(x), "dropout is on"),
+        (lambda net, x: x - x.mean(0), "mean|only a . b"),
+        (lambda net, x: x + torch.rand(6), "one for each channel"),
+        (lambda net, x: x if isinstance(x, torch.Tensor) else -x, "other scores"),
+        (_aliased, "changed in place"),
+    ],
+)
+def test_what_cannot_be_bounded_is_refused_by_name(body, cause):
+    with pytest.raises(InputError, match=cause):
+        lipsense.certify(Net(body), torch.rand(2, *SHAPE))
+
+
+def test_a_single_probability_decides_at_one_half():
+    net, x = nn.Sequential(nn.Linear(3, 1), nn.Sigmoid()), 5 * torch.randn(30, 3)
+    with pytest.raises(InputError, match="must be a logit"):
+        lipsense.certify(net, x)
+    found = lipsense.certify(lipsense.convert(net, x), x)
+    assert torch.equal(found.prediction.bool(), net(x)[:, 0] > 0.5)
+
+
+@pytest.mark.parametrize("name", NETWORKS)
+def test_every_layer_exports_with_the_same_scores(name):
+    model = Classifier(make(name), input_shape=SHAPE)
+    plain = lipsense.export(model).module()
+    for x in torch.rand(1, *SHAPE), torch.rand(7, *SHAPE):
+        assert_close(plain(x), model(x), atol=1e-12, rtol=1e-12)
+
+
+def test_an_exported_file_runs_without_lipsense(digits, tmp_path):
+    from lipsense import cli
+
+    model, x = lipsense.train(digits, epochs=0.2), digits.test.x[:5].clone()
+    lipsense.save(model, tmp_path / "m")
+    cli.main(["export", str(tmp_path / "m"), str(tmp_path / "m.pt2")])
+    torch.save((x, model(x).detach()), tmp_path / "io")
+    code = """if True:
+        import sys, torch
+        sys.modules["lipsense"] = sys.modules["lipkernels"] = None
+        x, scores = torch.load("io")
+        torch.testing.assert_close(torch.export.load("m.pt2").module()(x), scores)
+    """
+    subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)
