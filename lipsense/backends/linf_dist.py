@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -9,12 +10,6 @@ from torch import Tensor, nn
 from lipsense.backends.base import Backend, GoalAt, Recipe, Task
 from lipsense.layers import Affine, LinfDistance
 
-# preset: hidden widths, last p, recipe
-_PRESETS = {
-    "quick": ([512, 512], 32, Recipe(500_000, 128, 0.1)),
-    "standard": ([640, 640, 640], 64, Recipe(3_000_000, 256, 0.07)),
-    "paper": ([5120] * 4, 1024, Recipe(60_000_000, 512, 0.03)),
-}
 _FIRST_P = 8
 _IDENTITY = -10.0  # one far weight makes a neuron start by copying one input
 _LOGIT_MARGIN = 8.0  # the margin, in logits, at which a sample stops pulling
@@ -24,8 +19,15 @@ _LEAST_GAIN = 0.25  # a sensor may speak more softly than the others, but never 
 class DistanceBackend(Backend):
     """Distance layers, trained at a finite p that doubles in equal stages, and then `tail`."""
 
+    # preset: hidden widths, last p, recipe
+    presets: ClassVar[dict[str, tuple[list[int], int, Recipe]]] = {
+        "quick": ([512, 512], 32, Recipe(500_000, 128, 0.1)),
+        "standard": ([640, 640, 640], 64, Recipe(3_000_000, 256, 0.07)),
+        "paper": ([5120] * 4, 1024, Recipe(60_000_000, 512, 0.03)),
+    }
+
     def __init__(self, task: Task, outputs: int | None, *tail: nn.Module) -> None:
-        hidden, self.last_p, recipe = _PRESETS[task.preset]
+        hidden, self.last_p, recipe = self.presets[task.preset]
         widths = [math.prod(task.input_shape), *hidden, *([outputs] if outputs else [])]
         stack = [self.layer(depth, *pair) for depth, pair in enumerate(itertools.pairwise(widths))]
         for layer in stack[: len(hidden)]:

@@ -1,39 +1,73 @@
-"""The certifiers on one GroupSort model, through `lipsense.certify`."""
+"""Certifiers and the attack, through `lipsense.certify` and `lipsense.pgd`."""
 
 import functools
-from typing import Any
 
 import torch
 
-from lipsense import backends
-from lipsense.bench.timing import median_seconds
+from lipsense.attack import pgd
+from lipsense.bench.timing import Rows, Tables, median_seconds, peak_megabytes, peer
 from lipsense.certification import certify
-from lipsense.data import load_dataset
-from lipsense.rules import reasoner_for
-from lipsense.training import task_for, train
+from lipsense.data import Split, load_dataset
+from lipsense.experiment.runner import train
+from lipsense.model import Classifier
 
-_IMAGES = {"radius": 1000, "interval": 1000, "crown-ibp": 200, "crown": 200}
+_IMAGES = {"radius": 1000, "interval": 1000, "ibp": 200, "crown-ibp": 200, "cap": 50, "crown": 50}
+_BUDGETS = {"linf": 0.1, "l2": 0.5}
+_ATTACK_STEPS = 20
 
 
-def measure(device: torch.device) -> list[dict[str, Any]]:
-    """Trains briefly first, because CROWN's cost depends on how many neurons are unstable."""
-    data, rows = load_dataset("mnist-5k"), []
-    reasoner = reasoner_for(data.classes, data.rules)
-    for norm, eps in ("linf", 0.1), ("l2", 0.5):
-        torch.manual_seed(0)
-        backend = backends.create("groupsort", task_for(data, reasoner, norm, eps, "quick"))
-        model, each = train(backend.to(device), data, reasoner, epochs=10), {}
-        for name, images in _IMAGES.items():
-            x = data.test.x[data.test.spread_sample(images)].to(device)
-            job = functools.partial(certify, model, x, norm, eps, certifier=name, search=False)
-            each[name] = median_seconds(job, device) / images
-            rows.append(
-                {
-                    "norm": norm,
-                    "certifier": name,
-                    "images": images,
-                    "ms an image": 1000 * each[name],
-                    "times radius": each[name] / each["radius"],
-                }
-            )
+def _against_forward(name: str, model: Classifier, samples: Split, device: torch.device) -> Rows:
+    rows, norm = [], model.settings["norm"]
+    for batch in 1, 256, 4096, 10_000:
+        x = samples.x[torch.arange(batch) % len(samples)]
+        plain = median_seconds(functools.partial(torch.no_grad()(model.logits), x), device)
+        row = {"model": name, "batch": batch, "forward ms": 1000 * plain}
+        for certifier in "radius", "interval":
+            job = functools.partial(certify, model, x, norm, 0.1, certifier=certifier, search=False)
+            row[f"{certifier} / forward"] = median_seconds(job, device) / plain
+        rows.append(row | {"peak MB": peak_megabytes(job, device)})
     return rows
+
+
+def _against_lirpa(model: Classifier, samples: Split, device: torch.device) -> Rows:
+    norm, each = model.settings["norm"], {}
+    for name, images in _IMAGES.items():
+        x = samples.x[samples.spread_sample(images)]
+        job = functools.partial(
+            certify, model, x, norm, _BUDGETS[norm], certifier=name, search=False
+        )
+        each[name] = 1000 * median_seconds(job, device) / images
+    return [{"norm": norm, **each, "crown / radius": each["crown"] / each["radius"]}]
+
+
+def _against_foolbox(name: str, model: Classifier, samples: Split, device: torch.device) -> Rows:
+    """At a budget so small that neither stops early."""
+    x = samples.x[samples.spread_sample(250)]
+    y, effort = model(x).argmax(1), {"steps": _ATTACK_STEPS, "restarts": 1}
+    job = functools.partial(pgd, model, x, y, "linf", 1e-5, **effort)
+    row = {"model": name, "lipsense": median_seconds(job, device)}
+    if foolbox := peer("foolbox"):
+        attack = foolbox.attacks.LinfPGD(steps=_ATTACK_STEPS)
+        wrapped = foolbox.PyTorchModel(model, bounds=(0, 1), device=device)
+        row["Foolbox"] = median_seconds(lambda: attack(wrapped, x, y, epsilons=1e-5), device)
+    return [row | {"peak MB": peak_megabytes(job, device)}]
+
+
+def tables(device: torch.device) -> Tables:
+    """The models train briefly, because CROWN's cost depends on how many neurons are unstable."""
+    data = load_dataset("mnist-5k")
+    samples, brief = data.test.to(device), functools.partial(train, data, device=str(device))
+    models = {
+        "linf-dist": brief(preset="standard", epochs=1),
+        "interval-net": brief(backend="interval-net", epochs=3),
+        **{
+            f"groupsort {norm}": brief(backend="groupsort", norm=norm, eps=eps, epochs=10)
+            for norm, eps in _BUDGETS.items()
+        },
+    }
+    rows = [r for pair in models.items() for r in _against_forward(*pair, samples, device)]
+    yield "Certifying at eps with reasoning, against the sensors' forward pass", rows
+    rows = [r for n in _BUDGETS for r in _against_lirpa(models[f"groupsort {n}"], samples, device)]
+    yield "Milliseconds an image on one groupsort model", rows
+    rows = [r for pair in models.items() for r in _against_foolbox(*pair, samples, device)]
+    yield f"Seconds for {_ATTACK_STEPS} steps of PGD on 250 images", rows

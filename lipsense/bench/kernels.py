@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 import lipkernels
-from lipsense.bench.timing import median_seconds
+from lipkernels.functional import POWERS
+from lipsense.bench.timing import Job, Rows, Tables, median_seconds, peak_megabytes
 from lipsense.errors import InputError
 
 Operator = Callable[[Tensor, Tensor], Any]
@@ -30,10 +31,14 @@ class Case:
     backward: bool = False
 
 
+def _largest_gap(x: Tensor, w: Tensor) -> Tensor:
+    return (x[:, None] - w).abs().amax(2)
+
+
 def _by_squaring(x: Tensor, w: Tensor, p: float) -> Tensor:
-    size = (x[:, None] - w).abs()
     if math.isinf(p):
-        return size.amax(2)
+        return _largest_gap(x, w)
+    size = (x[:, None] - w).abs()
     top = size.amax(2)
     ratio = size * top.reciprocal()[..., None]
     for _ in range(int(math.log2(p))):
@@ -42,6 +47,9 @@ def _by_squaring(x: Tensor, w: Tensor, p: float) -> Tensor:
 
 
 def _gradient(x: Tensor, w: Tensor, y: Tensor, grad: Tensor, p: float, over: int) -> Tensor:
+    if math.isinf(p):
+        gap, top = x[:, None] - w, y[..., None]
+        return (((gap == top).float() - (gap == -top).float()) * grad[..., None]).sum(over)
     power = ratio = (x[:, None] - w) * y.reciprocal()[..., None]
     for _ in range(int(math.log2(p)) - 1):
         ratio = ratio * ratio
@@ -81,22 +89,25 @@ def _row_by_row(operator: Operator) -> Operator:
     return lambda x, w: [operator(row, w) for row in x.split(1)]
 
 
+def distance_case(
+    name: str, p: float, backward: bool, compiler: Callable[..., Any] = _compile
+) -> Case:
+    ours, eager = (functools.partial(form, p=p) for form in (lipkernels.distance, torch.cdist))
+    compiled = _compiled_distance(p, compiler) if backward else compiler(_largest_gap)
+    return Case(name, ours, compiled, eager, backward)
+
+
 def cases(
     shape: Sequence[int], device: torch.device, compiler: Callable[..., Any] = _compile
 ) -> list[Case]:
     if math.prod(shape) > MAX_PAIRS:
         raise InputError(f"the peers need batch x in x out <= {MAX_PAIRS}, to fit in memory")
 
-    def distance(name: str, p: float, backward: bool) -> Case:
-        ours, eager = (functools.partial(form, p=p) for form in (lipkernels.distance, torch.cdist))
-        return Case(name, ours, _compiled_distance(p, compiler), eager, backward)
-
     coefficients = [0.75 * 0.25**rank for rank in range(min(10, shape[1]))]
     topk = functools.partial(_topk, coefficients=torch.tensor(coefficients, device=device))
     return [
-        distance("l-inf forward", math.inf, False),
-        distance("p = 8, forward and backward", 8, True),
-        distance("p = 64, forward and backward", 64, True),
+        distance_case("l-inf forward", math.inf, False, compiler),
+        *(distance_case(f"p = {p:g}, forward and backward", p, True, compiler) for p in POWERS[2:]),
         Case(
             "interval",
             lambda x, w: lipkernels.distance_interval(x, x + 0.1, w),
@@ -119,12 +130,12 @@ def measure(case: Case, shape: Sequence[int], device: torch.device) -> dict[str,
     )
     grad = torch.randn(batch, outputs, device=device)
 
-    def rate(operator: Operator) -> float:
-        def job() -> object:
-            y = operator(x, w)
-            return torch.autograd.grad(y, (x, w), grad) if case.backward else y
+    def job(operator: Operator) -> Job:
+        forward = functools.partial(operator, x, w)
+        return (lambda: torch.autograd.grad(forward(), (x, w), grad)) if case.backward else forward
 
-        return math.prod(shape) / median_seconds(job, device) / 1e9
+    def rate(operator: Operator) -> float:
+        return math.prod(shape) / median_seconds(job(operator), device) / 1e9
 
     ours, eager, compiled = rate(case.ours), rate(case.eager), None
     try:
@@ -138,4 +149,38 @@ def measure(case: Case, shape: Sequence[int], device: torch.device) -> dict[str,
         "torch.compile": compiled,
         "torch.cdist or eager": eager,
         "speed-up": ours / max(eager, compiled or 0),
+        "peak MB": peak_megabytes(job(case.ours), device),
     }
+
+
+def _sorting(shape: Sequence[int], device: torch.device) -> Rows:
+    def pairs(x: Tensor) -> Tensor:
+        one, other = x.unflatten(1, (-1, 2)).unbind(2)
+        return torch.stack([one.maximum(other), one.minimum(other)], 2).flatten(1)
+
+    def fours(x: Tensor) -> Tensor:
+        return x.unflatten(1, (-1, 4)).sort(2, descending=True).values.flatten(1)
+
+    x = torch.randn(shape[0], 4 * -(-shape[2] // 4), device=device, requires_grad=True)
+
+    def micros(form: Callable[[Tensor], Tensor]) -> float:
+        return 1e6 * median_seconds(lambda: torch.autograd.grad(form(x), x, x), device)
+
+    return [
+        {
+            "group": size,
+            "lipsense": micros(functools.partial(lipkernels.group_sort, size=size)),
+            "torch.compile": micros(_compile(plain)),
+            "eager": micros(plain),
+        }
+        for size, plain in ((2, pairs), (4, fours))
+    ]
+
+
+def tables(device: torch.device, shape: Sequence[int]) -> Tables:
+    rows = [measure(case, shape, device) for case in cases(shape, device)]
+    yield f"Billions of input-weight pairs a second; batch x in x out = {tuple(shape)}", rows
+    yield (
+        "Microseconds to sort groups of the outputs, forward and backward",
+        _sorting(shape, device),
+    )

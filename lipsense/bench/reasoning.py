@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from lipsense import rules
-from lipsense.bench.timing import median_seconds
+from lipsense.bench.timing import Tables, median_seconds
 from lipsense.reasoning.knowledge_base import KnowledgeBase
 
 _seconds = functools.partial(median_seconds, device=torch.device("cpu"))
@@ -64,3 +64,9 @@ def bounds() -> list[dict[str, Any]]:
         *rows,
         {"job": "Luhn, 16 digits, 1,000 strings, read and certified", "seconds": seconds},
     ]
+
+
+def tables(device: torch.device) -> Tables:
+    """Reasoning always runs on the CPU."""
+    yield "Microseconds for one sample's marginals", marginals()
+    yield "Bounds on large networks", bounds()
