@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -102,7 +102,7 @@ def pgd(
     eps: float = 0.0,
     *,
     units: Sequence[float] | Tensor | None = None,
-    **effort: int,
+    **effort: Any,
 ) -> tuple[Tensor, Tensor]:
     """Look within eps of x for inputs that `model` does not classify as y.
 

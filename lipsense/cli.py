@@ -115,11 +115,11 @@ def _predict(parser: Parser, argv: Arguments) -> None:
     if not (inputs := options.pop("inputs", None)):
         parser.error("name at least one FILE")
     as_csv = options.pop("csv", False)
-    lists = {name: [options[name]] for name in ("eps", "certifier") if name in options}
+    options |= {name: [options[name]] for name in ("eps", "certifier") if name in options}
     with plain_errors():
         from lipsense.prediction import report
 
-        for text in report(Settings(**options | lists), inputs, as_csv):
+        for text in report(Settings(**options), inputs, as_csv):
             print(text, end="")
 
 
@@ -183,7 +183,8 @@ def _bench(parser: Parser, argv: Arguments) -> None:
         help="the sizes for the suite kernels (default: 256 1024 1024)",
     )
     add("--device", metavar="DEV", help="cpu, cuda, ... (default: cuda if there is one)")
-    options = {"suite": SUITES, "shape": (256, 1024, 1024), "device": None} | parser.read(argv)
+    parser.set_defaults(suite=SUITES, shape=(256, 1024, 1024), device=None)
+    options = parser.read(argv)
     with plain_errors():
         from lipsense import bench
 

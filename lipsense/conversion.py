@@ -125,7 +125,7 @@ class _Graph(fx.Interpreter):
 
     def called(self, node: fx.Node) -> str:
         if node.op == "call_module":
-            return type(self.submodules[node.target]).__name__  # type: ignore[index]
+            return type(self.submodules[node.target]).__name__
         if node.op == "call_function":
             home = getattr(node.target, "__module__", None) or ""
             if home.partition(".")[0] not in ("torch", "builtins", operator.add.__module__):
@@ -170,7 +170,7 @@ class _Graph(fx.Interpreter):
     def _layers(self, node: fx.Node, source: fx.Node) -> list[nn.Module]:
         name, before, after = self.called(node), self.env[source].shape, self.env[node].shape
         args, named = self.fetch_args_kwargs_from_env(node)
-        module = self.submodules[node.target] if node.op == "call_module" else None  # type: ignore[index]
+        module = self.submodules[node.target] if node.op == "call_module" else None
         if name in _SOFTMAXES and node is self.last and len(after) == 2:
             dim = module.dim if module else named.get("dim", (*args, None)[1])
             if dim in (1, -1, None) and after[1] > 1:  # it keeps the order of the classes
@@ -237,7 +237,7 @@ def convert(module: nn.Module, x: Tensor) -> nn.Sequential:
         with torch.autocast(x.device.type, enabled=False):
             original = module(x.clone())
             graph = _Graph(nn.Sequential(module), x)
-        network = freeze(nn.Sequential(*graph.between(graph.first, graph.last)))  # type: ignore[arg-type]
+        network = freeze(nn.Sequential(*graph.between(graph.first, graph.last)))
         endings = _decisive(run(network, x), original)
     except torch.OutOfMemoryError:
         raise

@@ -124,10 +124,11 @@ def answer(options: Query) -> str:
     asks = seen.sensors or options.query or options.closed_world or options.most_probable
     if options.learn and (asks or not options.evidence):
         raise InputError("--learn takes --evidence, and no sensors, queries or closed world")
-    if options.learn:
+    if options.learn and options.evidence:
         return learn_from_evidence(options.rules, options.evidence, options.learn).rstrip() + "\n"
-    facts = {"evidence": options.evidence, "closed_world": options.closed_world}
-    kb = KnowledgeBase.read(options.rules, seen.sensors, **facts)
+    kb = KnowledgeBase.read(
+        options.rules, seen.sensors, evidence=options.evidence, closed_world=options.closed_world
+    )
     asked, note = _asked(kb, options.query), {}
     lower, upper = seen.lower - options.eps, seen.upper + options.eps
     if options.most_probable:

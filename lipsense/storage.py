@@ -134,10 +134,10 @@ def _check_header(header: Header) -> None:
         raise InputError(f"its input shape must be sizes with a product of at most {_MAX_INPUT}")
     if json.dumps(header["layers"]).count('"type"') > _MAX_LAYERS:
         raise InputError(f"it has more than {_MAX_LAYERS} layers")
-    kinds = {"dataset": str, "norm": str, "certifier": str, "eps": int | float, "layout": dict}
-    kinds |= {"units": list | None, "train_seconds": int | float}
+    kinds: Header = {"dataset": str, "norm": str, "certifier": str, "layout": dict}
+    kinds |= {"eps": int | float, "units": list | None, "train_seconds": int | float}
     for key in kinds.keys() & settings.keys():
-        if not isinstance(settings[key], kinds[key]):  # type: ignore[arg-type]
+        if not isinstance(settings[key], kinds[key]):
             raise InputError(f"its setting {key} is {settings[key]!r}")
 
 

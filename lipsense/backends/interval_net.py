@@ -48,7 +48,7 @@ class _Stage(nn.Module):
     def forward(self, centre: Tensor, radius: Tensor) -> tuple[Tensor, Tensor]:
         box = list(map(self._linear, (centre, radius), lipkernels.cubed(self.root, centre.dtype)))
         rows = (end.flatten(0, -2) for end in box)
-        centre, radius = lipkernels.rectify_box(*rows, self._in_training, self.gain, self.bias)  # type: ignore[call-arg,arg-type]
+        centre, radius = lipkernels.rectify_box(*rows, self._in_training, self.gain, self.bias)  # type: ignore[arg-type]
         return centre.view(box[0].shape), radius.view(box[0].shape)
 
     def plain(self, incoming: torch.Size) -> list[nn.Module]:
@@ -131,7 +131,7 @@ class IntervalNet(Backend):
             self.network(clip(x + e, self.task.domain)).movedim(1, -1) for e in (-eps, eps)
         )
         form = {"dtype": dtype, "memory_format": torch.contiguous_format}
-        centre, radius = ((end / 2).to(**form) for end in (high + low, high - low))  # type: ignore[call-overload]
+        centre, radius = ((end / 2).to(**form) for end in (high + low, high - low))
         for stage in self.stages:
             centre, radius = stage(centre, radius)
         logits = self.head(centre.float())

@@ -43,8 +43,8 @@ def _against_lirpa(model: Classifier, samples: Split, device: torch.device) -> R
 def _against_foolbox(name: str, model: Classifier, samples: Split, device: torch.device) -> Rows:
     """At a budget so small that neither stops early."""
     x = samples.x[samples.spread_sample(250)]
-    y, effort = model(x).argmax(1), {"steps": _ATTACK_STEPS, "restarts": 1}
-    job = functools.partial(pgd, model, x, y, "linf", 1e-5, **effort)
+    y = model(x).argmax(1)
+    job = functools.partial(pgd, model, x, y, "linf", 1e-5, steps=_ATTACK_STEPS, restarts=1)
     row = {"model": name, "lipsense": median_seconds(job, device)}
     if foolbox := peer("foolbox"):
         attack = foolbox.attacks.LinfPGD(steps=_ATTACK_STEPS)

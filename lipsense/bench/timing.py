@@ -19,7 +19,7 @@ _SHORTEST = 1e-3  # quicker jobs are timed in runs, or the clock itself would co
 
 
 def median_seconds(job: Job, device: torch.device) -> float:
-    """After a warm-up, the median over half a second of runs: three or more, unless each is long."""
+    """After a warm-up, the median over half a second of runs, or of a few long ones."""
 
     def timed(repeats: int) -> float:
         start = clock(device)

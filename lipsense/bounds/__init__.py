@@ -33,16 +33,14 @@ def create(
     if name not in CERTIFIERS:
         raise InputError(f"unknown certifier {name!r}; choose from {', '.join(CERTIFIERS)}")
     if len(network) and isinstance(network[0], Regions):
-        regions = network[0]
-        own = (
-            [None] * len(regions.windows)
-            if units is None
-            else [u[0] for u in regions.crops(units[None])]
-        )
-        parts = zip(regions.networks, regions.crops(example), own, strict=True)
-        return Regional(
-            [create(name, n, x, norm, domain, u) for n, x, u in parts], regions, example
-        )  # type: ignore[arg-type]
+        regions, parts = network[0], []
+        for index, (part, x) in enumerate(
+            zip(regions.networks, regions.crops(example), strict=True)
+        ):
+            assert isinstance(part, nn.Sequential)  # it is frozen
+            own = None if units is None else regions.crops(units[None])[index][0]
+            parts.append(create(name, part, x, norm, domain, own))
+        return Regional(parts, regions, example)
     try:
         return pkgutil.resolve_name(CERTIFIERS[name])(network, example, norm, domain, units)
     except InputError as error:

@@ -83,10 +83,10 @@ def choose_data(
     if not settings.dataset and name not in NAMES:
         raise InputError(f"the model was trained on {name!r}; name the data to test it on")
     data = loaded or load_dataset(name, settings.data_dir, **expectations(settings, None) | reading)
-    if data.whole is not None:
+    if (whole := data.whole) is not None:
         data = replace(data, layout=data.layout | {"digest": data.digest})
         if settings.checkpoint and not _trained_on(made, data):
-            data = replace(data, name=f"{data.name} (every sample)", test=data.whole)
+            data = replace(data, name=f"{data.name} (every sample)", test=whole)
     return name, data.for_validation() if settings.validation else data
 
 

@@ -72,7 +72,7 @@ def _outcomes(
     test: Split,
     threat: dict[str, Any],
     pairs: Sequence[tuple[str | None, str | None]],
-    effort: dict[str, int],
+    effort: dict[str, Any],
 ) -> Iterator[Outcome]:
     timed = []
     for name, method in pairs:
@@ -81,7 +81,7 @@ def _outcomes(
         timed.append((found, clock(test.x.device) - start - found.search_seconds))
     proven = torch.stack([c.certified & (c.prediction == test.y) for c, _ in timed]).any(0)
 
-    def attack(rows: Tensor, **less: int) -> Tensor:
+    def attack(rows: Tensor, **less: Any) -> Tensor:
         return pgd(model, test.x[rows], test.y[rows], **threat, **effort | less)[1]
 
     alive = survivors(attack, torch.ones_like(proven), proven)
@@ -92,7 +92,7 @@ def _outcomes(
 
 def _entry(outcomes: Iterable[Outcome]) -> tuple[Header, Tensors]:
     """Numbers and tensors, which a journal can hold."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for index, outcome in enumerate(outcomes):
         flat |= {f"{index}.proof.{name}": v for name, v in vars(outcome.certificate).items()}
         flat |= {f"{index}.own.{k}": v for k, v in vars(outcome).items() if k != "certificate"}
@@ -101,7 +101,9 @@ def _entry(outcomes: Iterable[Outcome]) -> tuple[Header, Tensors]:
 
 
 def _joined(entries: list[tuple[Header, Tensors]], index: int, device: torch.device) -> Outcome:
-    flat = {name: torch.cat([t[name] for _, t in entries]).to(device) for name in entries[0][1]}
+    flat: dict[str, Any] = {
+        name: torch.cat([t[name] for _, t in entries]).to(device) for name in entries[0][1]
+    }
     for name, value in entries[0][0]["values"].items():
         flat[name] = sum(h["values"][name] for h, _ in entries) if "seconds" in name else value
     proof, own = (within(flat, f"{index}.{part}") for part in ("proof", "own"))
@@ -139,7 +141,7 @@ def evaluate(
         fresh = [
             pair for pair, old in zip(zip(pages, done, strict=True), saved, strict=True) if not old
         ]
-        team.lead(lambda: [page.write(*entry) for page, entry in fresh])  # type: ignore[func-returns-value,misc]
+        team.lead(lambda: [page.write(*entry) for page, entry in fresh])  # type: ignore[misc]
         return done  # type: ignore[return-value]
 
     starts = progress_bar(range(0, len(spans), team.size()), desc="certify", leave=False)

@@ -201,7 +201,7 @@ class Experiment:
             model = self.loaded or training.assemble(*self._backend(name, self.settings.eps[0]), 2)
             if (found := model(example).shape[1]) != len(self.data.classes):
                 raise InputError(f"it has {found} classes, and the data {len(self.data.classes)}")
-            for certifier in self.settings.certifier or [None]:
+            for certifier in self.settings.certifier or [default_certifier(model, self.norm)]:
                 Sensing(model, example[:0], self.norm, certifier, self.units)
         except InputError as error:
             raise InputError(f"{name}: {error}") from None

@@ -42,7 +42,7 @@ class Options:
 class Settings(Options):
     """One model is trained for each backend, eps and seed."""
 
-    norm: str | None = None
+    norm: str = ""
     eps: Sequence[float] = ()
     reasoning: Sequence[str] = ()
     seconds: float | None = None
@@ -201,7 +201,8 @@ def add_options(
     names = {field.name for field in fields(kind)} - set(without)
     for flag, keywords in _OPTIONS.items():
         if (name := flag.removeprefix("--").replace("-", "_")) in names:
-            parser.add_argument(flag, **keywords | {"help": helps.get(name, keywords["help"])})
+            keywords = keywords | {"help": helps.get(name, keywords["help"])}
+            parser.add_argument(flag, **keywords)
     return parser
 
 

@@ -1,9 +1,7 @@
 """Turns sensor logits into class scores, and bounds on logits into bounds on class margins."""
 
-import itertools
-import math
+import functools
 from collections.abc import Sequence
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,6 +10,7 @@ from torch import Tensor
 
 from lipsense.errors import InputError
 from lipsense.reasoning.bounding import Bounder, Pair
+from lipsense.reasoning.faults import faulty_margins, joint_readings, masked_margins
 from lipsense.reasoning.interface import MAX_MASKED_SENSORS, Interface
 from lipsense.reasoning.knowledge_base import KnowledgeBase
 from lipsense.reasoning.odds import Method
@@ -19,7 +18,6 @@ from lipsense.reasoning.syntax import split_atom
 from lipsense.specification import Box, LogitBounds
 
 DECISIONS = ("marginal", "world")
-MAX_FAULT_SETS = 10_000
 _MAX_MAGNITUDE = 1e50  # sums of such logits stay finite
 
 
@@ -93,14 +91,14 @@ class Reasoner:
         names = "kb", "class_atoms", "decision", "interface"
         return Reasoner(**{name: getattr(self, name) for name in names} | changes)
 
-    @cached_property
+    @functools.cached_property
     def class_sensors(self) -> list[int] | None:
         """The logit column of each class, if every class has a sensor of its own."""
         if not set(self.class_atoms) <= set(self.kb.sensors):
             return None
         return [self.kb.sensors.index(atom) for atom in self.class_atoms]
 
-    @cached_property
+    @functools.cached_property
     def best_method(self) -> str:
         """The tightest bound that is affordable."""
         if self.linear or (self.interface and self.interface.mask):
@@ -135,18 +133,30 @@ class Reasoner:
         `faults` sensors give arbitrary logits."""
         size = bounds.magnitude[:, None]
         usable = size <= _MAX_MAGNITUDE
+
+        def tame() -> list[Tensor]:
+            return [end.where(usable, 0) for end in bounds.box()]
+
         if not self.interface:
             if faults:
                 raise InputError(
                     "one unbounded logit can outvote all others, so certifying against faulty "
                     "sensors needs an Interface; see Classifier.with_interface"
                 )
-            margins = self._margins(bounds, y, method)
+            margins = self._margins(bounds if self.linear else Box(*tame()), y, method)
         else:
-            lower, upper = (self.interface.readings(end.where(usable, 0)) for end in bounds.box())
-            bound = self._masked_margins if self.interface.mask else self._faulty_margins
-            size = size.new_tensor(self.interface.limit)
-            margins = bound(lower, upper, y, method, min(int(faults), len(self.kb.sensors)))
+            lower, upper = map(self.interface.readings, tame())
+            size, limit = size.new_tensor(self.interface.limit), self.interface.limit
+            faults, others = min(int(faults), len(self.kb.sensors)), self._others(y)
+            if self.interface.mask:
+                signs, scores = self._outcomes
+                margins = masked_margins(
+                    signs, scores[:, y, None] - scores[:, others], lower, upper, faults
+                )
+            else:
+                slopes = self._codes[y] - self._codes[others] if self.linear else None
+                honest = functools.partial(self._margins, y=y, method=method)
+                margins = faulty_margins(honest, slopes, lower, upper, limit, faults)
         return (margins - self.kb.rounding(size)).where(usable, torch.nan)
 
     def _totals(self, logits: Tensor, weights: Tensor | None = None) -> Tensor:
@@ -176,44 +186,13 @@ class Reasoner:
             codes, priors = self._codes.to(on), self._priors.to(on)
             bounds = bounds if method.name == "exact" else Box(*bounds.box())
             return bounds.lower(codes[y] - codes[others]) + priors[y] - priors[others]
-        usable = bounds.magnitude[:, None] <= _MAX_MAGNITUDE
-        lower, upper = (self.kb.spread(end.where(usable, 0)) for end in bounds.box())
+        lower, upper = map(self.kb.spread, bounds.box())
         return self._bounder.lower_bounds(self._pairs(y), lower, upper, method)
 
-    def _faulty_margins(
-        self, lower: Tensor, upper: Tensor, y: int, method: Method, faults: int
-    ) -> Tensor:
-        assert self.interface is not None
-        limit, sensors = self.interface.limit, lower.shape[1]
-        if self.linear:  # for each rival, the faults fall where they add most to its gain
-            slopes = (self._codes[y] - self._codes[self._others(y)]).to(lower.device)
-            room = torch.where(slopes > 0, lower[:, None] + limit, limit - upper[:, None])
-            loss = (room * slopes.abs()).topk(faults).values.sum(2)
-            return self._margins(Box(lower, upper), y, method) - loss
-        if math.comb(sensors, faults) > MAX_FAULT_SETS:
-            raise InputError(f"there are over {MAX_FAULT_SETS} sets of {faults} faulty sensors")
-        least = lower.new_tensor(torch.inf)
-        for faulty in itertools.combinations(range(sensors), faults):
-            low, high = lower.clone(), upper.clone()
-            low[:, list(faulty)], high[:, list(faulty)] = -limit, limit
-            least = least.minimum(self._margins(Box(low, high), y, method))
-        return least
-
-    @cached_property
+    @functools.cached_property
     def _outcomes(self) -> tuple[Tensor, Tensor]:
         """The sign of each joint reading, once for each way to mask it, and the scores then."""
         assert self.interface is not None
-        sensors = len(self.kb.sensors)
-        signs = (torch.arange(2**sensors)[:, None] >> torch.arange(sensors)) % 2 * 2.0 - 1
-        evidence, rows = self.interface.outcomes(self.kb, signs.double() * self.interface.limit)
-        return signs[rows].double(), self._scores(evidence)
-
-    def _masked_margins(
-        self, lower: Tensor, upper: Tensor, y: int, method: Method, faults: int
-    ) -> Tensor:
-        """Exact: the worst among the joint readings that the box and the faults can reach."""
-        signs, scores = (part.to(lower.device) for part in self._outcomes)
-        margins = scores[:, y, None] - scores[:, self._others(y)]
-        certain, inverse = (lower + upper).sign().unique(dim=0, return_inverse=True)
-        reached = (row.abs().sum() - signs @ row <= 2 * faults for row in certain)
-        return torch.stack([margins[rows].amin(0) for rows in reached])[inverse]
+        signs = joint_readings(len(self.kb.sensors))
+        evidence, rows = self.interface.outcomes(self.kb, signs * self.interface.limit)
+        return signs[rows], self._scores(evidence)

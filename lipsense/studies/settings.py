@@ -45,4 +45,5 @@ def parse_study(name: str, description: str | None, argv: Sequence[str] | None) 
             help="the attributes: those of the rules (default), or a code of the largest distance",
         )
         add("--poison", type=share, help="the share of labels that is flipped (default: 0.7)")
-    return kind(**{"norm": norm, "budgets": "raw"} | parser.read(argv))
+    parser.set_defaults(norm=norm, budgets="raw")
+    return kind(**parser.read(argv))
