@@ -167,15 +167,22 @@ class _Graph(fx.Interpreter):
             frontier.update(self.inputs(latest))
         return frontier.pop()
 
+    def _ends(self, node: fx.Node) -> bool:
+        """Whether only reshapes follow it."""
+        if node is self.last:
+            return True
+        first, *others = self.users(node)
+        return not others and self.called(first).lower() in _RESHAPES and self._ends(first)
+
     def _layers(self, node: fx.Node, source: fx.Node) -> list[nn.Module]:
         name, before, after = self.called(node), self.env[source].shape, self.env[node].shape
         args, named = self.fetch_args_kwargs_from_env(node)
         module = self.submodules[node.target] if node.op == "call_module" else None
-        if name in _SOFTMAXES and node is self.last and len(after) == 2:
+        if name in _SOFTMAXES and self._ends(node) and len(after) == 2:
             dim = module.dim if module else named.get("dim", (*args, None)[1])
             if dim in (1, -1, None) and after[1] > 1:  # it keeps the order of the classes
                 return []
-        if node is self.last and name.lower() == "sigmoid":  # one logit decides at 0, not at 1/2
+        if self._ends(node) and name.lower() == "sigmoid":  # one logit decides at 0, not at 1/2
             return []
         if module is not None:
             return list(freeze(module))
@@ -183,7 +190,11 @@ class _Graph(fx.Interpreter):
             shape = tuple(after[1:]) or (1,)
             return [nn.Flatten(), *[nn.Unflatten(1, shape)] * (len(shape) > 1)]
         if name in _ARITHMETIC and len(args) == 2 and not named and before == after:
-            return [_affine(_ARITHMETIC[name], node.args, args, source, before)]
+            return [
+                _affine(
+                    _ARITHMETIC[name], node.args, args, source, (*before, 1)[: max(len(before), 2)]
+                )
+            ]
         if name == "mean" and len(before) == 4 and _averages_pixels(args[1:], named):
             return [nn.AdaptiveAvgPool2d(1), *[nn.Flatten()] * (len(after) == 2)]
         if name in _LAYERS and node.args[:1] == (source,):
@@ -197,7 +208,11 @@ def _averages_pixels(args: Sequence[Any], named: dict[str, Any]) -> bool:
 
 
 def _affine(
-    symbol: str, nodes: Sequence[Any], values: Sequence[Any], source: fx.Node, shape: torch.Size
+    symbol: str,
+    nodes: Sequence[Any],
+    values: Sequence[Any],
+    source: fx.Node,
+    shape: tuple[int, ...],
 ) -> nn.Module:
     """Arithmetic with one number, or with one for each channel."""
     leads = nodes[0] is source
@@ -235,15 +250,19 @@ def convert(module: nn.Module, x: Tensor) -> nn.Sequential:
     x = torch.cat([x, torch.zeros(1, *x.shape[1:]).to(x)] * 3)[: max(len(x), 3) | 1].to(like.dtype)
     try:
         with torch.autocast(x.device.type, enabled=False):
-            original = module(x.clone())
+            original, fewer = module(x.clone()), module(x[:2].clone())
             graph = _Graph(nn.Sequential(module), x)
         network = freeze(nn.Sequential(*graph.between(graph.first, graph.last)))
         endings = _decisive(run(network, x), original)
     except torch.OutOfMemoryError:
         raise
-    except (fx.proxy.TraceError, RuntimeError, TypeError, ValueError) as error:
-        raise InputError(f"cannot convert {name}: {str(error).splitlines()[0]}") from None
+    except (AssertionError, LookupError, RuntimeError, TypeError, ValueError) as error:
+        raise InputError(f"cannot convert {name}: {str(error).partition(chr(10))[0]}") from None
     tolerance = _TOLERANCE * original.abs().max()
+    if fewer.shape != original[:2].shape or (fewer - original[:2]).abs().max() > tolerance:
+        raise InputError(
+            f"cannot convert {name}: a sample's scores depend on the rest of its batch"
+        )
     if not any(bool(((each - original).abs() <= tolerance).all()) for each in endings):
         raise InputError(f"cannot convert {name}: its traced layers give other scores than it does")
     return network

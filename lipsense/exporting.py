@@ -86,17 +86,19 @@ class _Plain(nn.Module):
 
 
 def export(model: nn.Module) -> torch.export.ExportedProgram:
-    """The model's float64 scores, for any batch size. A model that reads tables takes float64."""
+    """The model's float64 scores, for any number of float32 or float64 inputs."""
     model = as_classifier(model)
     if model.input_shape is None:
         raise InputError("export needs a Classifier with an input_shape")
-    exact = "features" in model.settings.get("layout", {})
-    example = torch.zeros(2, *model.input_shape, dtype=torch.float64 if exact else torch.float32)
+    example = torch.zeros(2, *model.input_shape)
     model(example)  # names a layer that does not fit
     any_batch = ({0: torch.export.Dim.DYNAMIC},)
     program = torch.export.export(_Plain(model), (example,), dynamic_shapes=any_batch)
-    for node in program.graph.nodes:  # they would name this machine's files
-        node.meta.pop("stack_trace", None)
+    for node in list(program.graph.nodes):
+        node.meta.pop("stack_trace", None)  # it would name this machine's files
+        if node.target is torch.ops.aten._assert_tensor_metadata.default:  # it pins the dtype
+            program.graph.erase_node(node)
+    program.graph_module.recompile()
     return program
 
 

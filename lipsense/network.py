@@ -22,6 +22,7 @@ SETTINGS: dict[type, tuple[str, ...]] = {
     layers.Residual: (),
     layers.Smoothed: ("sigma", "votes", "samples", "confidence"),
     layers.SortNetLayer: ("in_features", "out_features", "keep", "k"),
+    layers.Summaries: ("size",),
     nn.AdaptiveAvgPool2d: ("output_size",),
     nn.AvgPool2d: (
         "kernel_size",

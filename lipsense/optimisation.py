@@ -56,12 +56,15 @@ def _restore(modules: nn.Module, optimiser: torch.optim.Optimizer, tensors: Tens
 
 
 def _adamw(groups: Sequence[tuple[nn.Module, float]], recipe: Recipe) -> torch.optim.AdamW:
-    entries = [
-        {"params": chosen, "share": share, "weight_decay": recipe.weight_decay * decays}
-        for module, share in groups
-        for decays in (True, False)
-        if (chosen := [p for p in module.parameters() if recipe.decays(p) == decays])
-    ]
+    entries = []
+    for module, share in groups:
+        apart = [p for p in module.parameters() if recipe.vector_share and p.ndim == 1]
+        rest = [p for p in module.parameters() if not (recipe.vector_share and p.ndim == 1)]
+        entries.append({"params": rest, "share": share, "weight_decay": recipe.weight_decay})
+        if recipe.vector_share:
+            entries.append(
+                {"params": apart, "share": share * recipe.vector_share, "weight_decay": 0}
+            )
     return torch.optim.AdamW(entries, betas=recipe.betas, eps=1e-10, fused=True)
 
 

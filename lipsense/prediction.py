@@ -61,10 +61,10 @@ def _rows(model: Classifier, part: Split, unit: str | None, **threat: Any) -> It
 
 def _units(settings: Settings, model: Classifier, features: int) -> tuple[Any, str | None]:
     layout = model.settings.get("layout", {})
-    if settings.budgets in (None, layout.get("unit") == "std" and "std"):
-        return model.settings.get("units"), layout.get("unit")
     if settings.budgets == "std":
-        raise InputError("this model does not record its features' standard deviations")
+        checkpoints.check_deviations(model)
+    if settings.budgets in (None, "std"):
+        return model.settings.get("units"), layout.get("unit")
     if settings.budgets == "raw":
         return None, None
     return read_budgets(Path(str(settings.budgets)), layout.get("features"), features), "budgets"
@@ -73,11 +73,13 @@ def _units(settings: Settings, model: Classifier, features: int) -> tuple[Any, s
 def predictions(settings: Settings, inputs: Sequence[str]) -> Iterator[list[Row]]:
     """Every file is read before any is answered."""
     device, model = choose_device(settings.device), checkpoints.stored_model(settings)
+    settings = replace(
+        settings, norm=settings.norm or (model and model.settings.get("norm")) or "linf"
+    )
     reading = checkpoints.expectations(settings, model)
-    splits = [read_inputs(source, **reading) for source in inputs]
+    splits = [read_inputs(source, **reading, enlarges=settings.norm != "l2") for source in inputs]
     model = model or checkpoints.own_model(settings, splits[0][:32].x, settings.domain, None)  # type: ignore[arg-type]
     model = checkpoints.with_settings(model, settings).to(device)
-    settings = replace(settings, norm=settings.norm or model.settings.get("norm", "linf"))
     for source, split in zip(inputs, splits, strict=True):
         try:
             for x in split.chunks():

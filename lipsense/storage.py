@@ -1,7 +1,6 @@
 """Model files: safetensors, with the layers, rules and settings as JSON in the metadata."""
 
 import json
-import math
 import os
 from collections.abc import Callable
 from dataclasses import asdict
@@ -13,7 +12,7 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from lipsense import layers
+from lipsense import layers, limits
 from lipsense.errors import InputError
 from lipsense.files import digest, write_atomically
 from lipsense.model import Classifier, as_classifier
@@ -31,9 +30,6 @@ _MALFORMED = (
     *(safetensors.SafetensorError, ArithmeticError, AssertionError, AttributeError),
     *(LookupError, RuntimeError, TypeError, ValueError),
 )
-# Sizes that no tensor in the file has to back, and so could ask for any amount of memory or time.
-_LIMITS = {"padding": 256, "output_size": 1024, "dilation": 4096, "samples": 10**7, "votes": 10**7}
-_MAX_LAYERS, _MAX_INPUT = 10_000, 1 << 24
 _FIELDS = ("input_shape", "domain", "classes", "columns", "settings")
 
 
@@ -114,10 +110,7 @@ def _build(descriptions: list[Any], tensors: Tensors, prefix: str) -> nn.Sequent
         kind = _KINDS[description["type"]]
         arguments = {key: description[key] for key in SETTINGS[kind]}
         arguments = {key: tuple(v) if isinstance(v, list) else v for key, v in arguments.items()}
-        for key in arguments.keys() & _LIMITS.keys():
-            sizes = arguments[key] if isinstance(arguments[key], tuple) else [arguments[key]]
-            if any(not isinstance(size, str | None) and size > _LIMITS[key] for size in sizes):
-                raise InputError(f"a layer's {key} is past the limit of {_LIMITS[key]}")
+        limits.check_layer(arguments)
         for part in NESTED.get(kind, ()):
             arguments[part] = _build(description[part], tensors, f"{name}{part}.")
         if kind is layers.Affine:
@@ -128,19 +121,6 @@ def _build(descriptions: list[Any], tensors: Tensors, prefix: str) -> nn.Sequent
     return network
 
 
-def _check_header(header: Header) -> None:
-    shape, settings = header["input_shape"] or [1], header["settings"]
-    if not all(type(n) is int and n > 0 for n in shape) or math.prod(shape) > _MAX_INPUT:
-        raise InputError(f"its input shape must be sizes with a product of at most {_MAX_INPUT}")
-    if json.dumps(header["layers"]).count('"type"') > _MAX_LAYERS:
-        raise InputError(f"it has more than {_MAX_LAYERS} layers")
-    kinds: Header = {"dataset": str, "norm": str, "certifier": str, "layout": dict}
-    kinds |= {"eps": int | float, "units": list | None, "train_seconds": int | float}
-    for key in kinds.keys() & settings.keys():
-        if not isinstance(settings[key], kinds[key]):
-            raise InputError(f"its setting {key} is {settings[key]!r}")
-
-
 def fingerprint(model: Classifier) -> str:
     """Equal for models that compute the same by the same layers."""
     tensors = (t.cpu().reshape(-1).view(torch.uint8).numpy() for t in model.state_dict().values())
@@ -148,12 +128,14 @@ def fingerprint(model: Classifier) -> str:
 
 
 def assemble(header: Header, tensors: Tensors) -> Classifier:
-    _check_header(header)
+    limits.check_header(header)
     if not all(tensor.is_floating_point() for tensor in tensors.values()):
         raise InputError("its weights are not floating-point numbers")
     with torch.device("meta"):
         network = _build(header["layers"], tensors, "")
     network.load_state_dict(tensors, assign=True)
+    if header["input_shape"]:
+        limits.check_activations(network, torch.empty(0, *header["input_shape"]))
     reasoner = None
     if stored := header["reasoner"]:
         facts = {key: stored[key] for key in ("evidence", "closed_world") if key in stored}

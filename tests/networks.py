@@ -27,6 +27,7 @@ NETWORKS = {
         layers.LinfDistance(12, 4),
         layers.Affine(-3.0),
     ],
+    "summaries": lambda: [layers.Summaries(4), layers.LinfDistance(30, 4)],
     "bounded head": lambda: [
         nn.Flatten(),
         layers.SortNetLayer(72, 9, keep=0.6),

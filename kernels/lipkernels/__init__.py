@@ -1,6 +1,6 @@
 """Distance and sorting operators with autograd: Numba on the CPU, CuPy on CUDA."""
 
-from lipkernels.boxes import cubed, rectify_box
+from lipkernels.boxes import rectify_box, signed_square
 from lipkernels.functional import (
     distance,
     distance_interval,
@@ -13,12 +13,12 @@ from lipkernels.reference import MASK_ROWS
 
 __all__ = [
     "MASK_ROWS",
-    "cubed",
     "distance",
     "distance_interval",
     "group_sort",
     "group_sort_interval",
     "rectify_box",
+    "signed_square",
     "topk_distance",
     "topk_distance_interval",
 ]

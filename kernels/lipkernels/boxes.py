@@ -31,11 +31,10 @@ def rectify_box(
     return ((high + low) / 2).to(centre.dtype), ((high - low) / 2).to(centre.dtype)
 
 
-def cubed(w: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """w^3 and |w^3| in `dtype`: the weights for a box's centre and radius. Differentiable."""
+def signed_square(w: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """w |w| and w^2 in `dtype`: the weights for a box's centre and radius. Differentiable."""
     if w.is_cpu and w.dtype == torch.float32 and dtype in _FUSED:
-        from lipkernels.cpu.boxes import Cube
+        from lipkernels.cpu.boxes import SignedSquare
 
-        return Cube.apply(w, dtype)
-    cube = (w * w.square()).to(dtype)
-    return cube, cube.abs()
+        return SignedSquare.apply(w, dtype)
+    return (w * w.abs()).to(dtype), w.square().to(dtype)

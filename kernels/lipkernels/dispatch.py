@@ -44,9 +44,13 @@ def unobserved(x: Tensor, w: Tensor) -> bool:
     )
 
 
-def implementation(x: Tensor, *others: Tensor, ranks: int = 1) -> ModuleType:
-    """Numba for float32 on the CPU, CuPy (if installed) for float32 on CUDA, else the reference."""
+def implementation(x: Tensor, *others: Tensor, ranks: int = 1, sorts: bool = False) -> ModuleType:
+    """Numba for float32 on the CPU, CuPy (if installed) for float32 on CUDA, else the reference.
+
+    Numba also `sorts` float64, in which models are certified.
+    """
+    served = x.dtype == torch.float32 or (sorts and x.is_cpu and x.dtype == torch.float64)
     empty = any(tensor.numel() == 0 for tensor in (x, *others))
-    if empty or x.dtype != torch.float32 or ranks > MAX_RANKS:
+    if empty or not served or ranks > MAX_RANKS:
         return reference
     return for_device(x.device.type)

@@ -67,7 +67,7 @@ def _ranking(a: Tensor, c: Tensor, w: Tensor, k: int) -> Tensor:
 
 @_operator(lambda x, values, inverse: values.new_empty(values.shape))
 def _permute_groups(x: Tensor, values: Tensor, inverse: bool) -> Tensor:
-    return implementation(x, ranks=x.shape[1]).permute_groups(x, values, inverse)
+    return implementation(x, ranks=x.shape[1], sorts=True).permute_groups(x, values, inverse)
 
 
 def _ranked_gradients(

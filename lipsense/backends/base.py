@@ -37,10 +37,7 @@ class Recipe:
     clip: float | None = None  # the largest gradient norm
     weight_decay: float = 0.0
     warm_up: float = 0.0  # the share of training over which the rate climbs
-    decay_vectors: bool = True  # whether biases and gains decay too
-
-    def decays(self, parameter: Tensor) -> bool:
-        return self.decay_vectors or parameter.ndim > 1
+    vector_share: float | None = None  # if set, biases and gains take this share, and no decay
 
     def rate_at(self, progress: float) -> float:
         climb = min(0.05 + progress / self.warm_up, 1) if self.warm_up else 1

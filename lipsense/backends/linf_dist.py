@@ -8,12 +8,21 @@ import torch
 from torch import Tensor, nn
 
 from lipsense.backends.base import Backend, GoalAt, Recipe, Task
-from lipsense.layers import Affine, LinfDistance
+from lipsense.layers import Affine, LinfDistance, Summaries
 
 _FIRST_P = 8
+_SQUARES = 8  # along a photograph's shorter side
 _IDENTITY = -10.0  # one far weight makes a neuron start by copying one input
 _LOGIT_MARGIN = 8.0  # the margin, in logits, at which a sample stops pulling
 _LEAST_GAIN = 0.25  # a sensor may speak more softly than the others, but never falls silent
+
+
+def _front(task: Task) -> nn.Module:
+    """A photograph has too many pixels to learn from one by one, short of the paper's budget."""
+    channels, *sides = task.input_shape
+    large = len(sides) == 2 and min(sides) >= 16 and math.prod(task.input_shape) > 2048
+    summed = large and channels <= 3 and task.preset != "paper"
+    return Summaries(min(sides) // _SQUARES) if summed else nn.Flatten()
 
 
 class DistanceBackend(Backend):
@@ -28,12 +37,17 @@ class DistanceBackend(Backend):
 
     def __init__(self, task: Task, outputs: int | None, *tail: nn.Module) -> None:
         hidden, self.last_p, recipe = self.presets[task.preset]
-        widths = [math.prod(task.input_shape), *hidden, *([outputs] if outputs else [])]
+        front = _front(task)
+        widths = [
+            front(torch.zeros(1, *task.input_shape)).shape[1],
+            *hidden,
+            *([outputs] if outputs else []),
+        ]
         stack = [self.layer(depth, *pair) for depth, pair in enumerate(itertools.pairwise(widths))]
         for layer in stack[: len(hidden)]:
             if layer.out_features >= layer.in_features:
                 layer.weight.data.fill_diagonal_(_IDENTITY)
-        network = nn.Sequential(nn.Flatten(), Affine.normalise(task.mean, task.std), *stack, *tail)
+        network = nn.Sequential(front, Affine.normalise(task.mean, task.std), *stack, *tail)
         super().__init__(task, network, "interval", recipe)
         self.width = widths[-1]
 

@@ -1,5 +1,6 @@
 """Proven upper bounds on how far each layer can stretch a change, and on how it rounds."""
 
+import hashlib
 import math
 from dataclasses import dataclass
 
@@ -9,10 +10,12 @@ from torch import Tensor, nn
 from lipsense import layers
 from lipsense.bounds.spectral import convolution_norm, padding_copies, spectral_norm
 from lipsense.errors import InputError
-from lipsense.network import LOSSLESS, run_layer
+from lipsense.network import LOSSLESS, run_layer, settings_of
 from lipsense.specification import ROUNDOFF
 
 _SPARE = 1 + 2.0**-30  # covers the float64 sums that compute a constant
+_KNOWN: dict[bytes, "Gain"] = {}
+_MOST_KNOWN = 4096
 
 
 @dataclass(frozen=True)
@@ -38,7 +41,20 @@ class Gain:
 
 
 def _largest(tensor: Tensor | None) -> float:
-    return 0.0 if tensor is None else tensor.abs().max().item()
+    return 0.0 if tensor is None else torch.stack(tensor.aminmax()).abs().max().item()
+
+
+def _remembered(layer: nn.Linear | nn.Conv2d, x: Tensor, outputs: int) -> Gain:
+    """Eigenvalues cost more than a forward pass. The key is the weights' content, and never their
+    identity, so no way of changing them can leave a stale constant."""
+    content = hashlib.sha256(repr((settings_of(layer), x.shape, layer.weight.dtype)).encode())
+    for tensor in layer.parameters():
+        content.update(tensor.detach().cpu().reshape(-1).view(torch.uint8).numpy().data)
+    if (found := _KNOWN.get(key := content.digest())) is None:
+        if len(_KNOWN) >= _MOST_KNOWN:
+            _KNOWN.clear()
+        found = _KNOWN[key] = _linear(layer, x, outputs)
+    return found
 
 
 def _linear(layer: nn.Linear | nn.Conv2d, x: Tensor, outputs: int) -> Gain:
@@ -139,9 +155,11 @@ def gain_of(layer: nn.Module, x: Tensor, outputs: int) -> Gain:
             rounding = (terms + 2) * torch.finfo(layer.weight.dtype).eps
             return Gain(1, math.sqrt(outputs), 1, outputs, offset, rounding)
         case nn.Linear() | nn.Conv2d():
-            return _linear(layer, x, outputs)
+            return _remembered(layer, x, outputs)
         case nn.MaxPool2d() | nn.AvgPool2d() | nn.AdaptiveAvgPool2d():
             return _pool(layer, x, outputs)
+        case layers.Summaries():  # a pixel is in one square and four blocks, for each of three pools
+            return Gain(1, math.sqrt(15) * _SPARE, 1, outputs, 0, (layer.size**2 + 8) * ROUNDOFF)
         case layers.Residual():
             return _residual(layer, x, outputs)
         case layers.Affine():

@@ -11,6 +11,8 @@ from lipsense.network import LOSSLESS, apply_linear, run_layer
 from lipsense.specification import ROUNDOFF, Box, LogitBounds
 from lipsense.threat import enclosing_box
 
+_AVERAGES = nn.AvgPool2d, nn.AdaptiveAvgPool2d, layers.Summaries
+
 
 def _linear(layer: nn.Linear | nn.Conv2d, lower: Tensor, upper: Tensor) -> tuple[Tensor, Tensor]:
     weight = layer.weight.double()
@@ -38,8 +40,6 @@ def propagate(layer: nn.Module, lower: Tensor, upper: Tensor) -> tuple[Tensor, T
         return one[0].double() + other[0], one[1].double() + other[1]
     if isinstance(layer, layers.GroupSort):
         return lipkernels.group_sort_interval(lower, upper, layer.size)
-    if isinstance(layer, layers.Smoothed):
-        raise InputError("the layer Smoothed has only probabilistic bounds")
     ends = run_layer(layer, lower), run_layer(layer, upper)  # the rest are monotone
     if type(layer) in LOSSLESS:
         return ends
@@ -48,9 +48,9 @@ def propagate(layer: nn.Module, lower: Tensor, upper: Tensor) -> tuple[Tensor, T
         return low.where((lower > 0) | (upper < 0), low.clamp_max(0)), high
     if isinstance(layer, nn.Tanh | nn.Sigmoid):  # library functions may not round monotonically
         return low - 16 * ROUNDOFF, high + 16 * ROUNDOFF
-    if isinstance(layer, nn.AvgPool2d | nn.AdaptiveAvgPool2d):  # nor need sums keep one order
+    if isinstance(layer, _AVERAGES):  # nor need sums keep one order
         size = run_layer(layer, torch.maximum(lower.abs(), upper.abs())).abs()
-        slack = size * (2 * (lower.shape[-2] * lower.shape[-1] + 2) * ROUNDOFF)
+        slack = size * (2 * (lower.shape[-2] * lower.shape[-1] + 8) * ROUNDOFF)
         return low - slack, high + slack
     return low, high
 
@@ -79,7 +79,8 @@ class Interval(Certifier):
         network = self.network
         self.head = network[-1] if len(network) and isinstance(network[-1], nn.Linear) else None
         self.body = network if self.head is None else network[:-1]
-        self.bounds(example[:1], example.new_zeros(1, dtype=torch.float64))
+        if any(isinstance(layer, layers.Smoothed) for layer in network.modules()):
+            raise InputError("the layer Smoothed has only probabilistic bounds")
 
     def bounds(self, prepared: Tensor, eps: Tensor) -> LogitBounds:
         lower, upper = propagate(self.body, *enclosing_box(prepared, eps, self.domain, self.units))

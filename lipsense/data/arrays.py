@@ -63,7 +63,8 @@ def _standard(batch: np.ndarray, reading: Reading, source: object) -> np.ndarray
         if batch.ndim == 4 and batch.shape[3] in (1, 3) and batch.shape[1] not in (1, 3):
             batch = batch.transpose(0, 3, 1, 2)
         batch = batch[:, None] if batch.ndim in (1, 3) else batch
-    if batch.dtype == np.uint8 and batch.ndim > 2 and reading.pixels is not False:
+    if batch.dtype == np.uint8 and batch.ndim > 2:
+        reading.check_pixels(source)
         return batch
     return batch.astype(np.float32 if np.can_cast(batch.dtype, np.float32) else np.float64)
 
@@ -74,7 +75,12 @@ def _text(labels: np.ndarray, source: object) -> list[str]:
         labels = labels.argmax(1)
     if labels.size != len(labels):
         raise InputError(f"{source} needs one label a sample, or one-hot rows")
-    return labels.astype(str).ravel().tolist()
+    if labels.dtype.kind in "fc" and not np.isfinite(labels).all():
+        raise InputError(f"{source} has a label that is a NaN or an infinity")
+    texts = (
+        np.char.decode(labels, errors="backslashreplace") if labels.dtype.kind == "S" else labels
+    )
+    return texts.astype(str).ravel().tolist()
 
 
 class _Arrays:
@@ -137,7 +143,9 @@ def read_npz(path: Path, reading: Reading) -> Source:
                 )
             arrays.add(rows(x), rows(y if reading.labelled else None))
         names = rows(find(("classes", "classnames", "targetnames")))
-        arrays.source.classes = [text for batch in names for text in _text(batch, path)] or None
+        classes = [text for batch in names for text in _text(batch, path)] or None
+    for each in arrays.source.parts:
+        each.classes = classes
     arrays.source.divided = test is not None
     return arrays.source
 
@@ -196,5 +204,6 @@ def read_torch(sets: Any, reading: Reading, name: str) -> Source:
             labels: list[np.ndarray] = []
             arrays.add(inputs(dataset, labels), labels)
     arrays.source.divided = len(sets) == 2
-    arrays.source.classes = list(map(str, getattr(sets[0], "classes", ()))) or None
+    for part, dataset in zip(arrays.source.parts[::-1], sets[::-1], strict=False):
+        part.classes = list(map(str, getattr(dataset, "classes", ()))) or None
     return arrays.source

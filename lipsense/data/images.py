@@ -100,6 +100,9 @@ def read_files(groups: Sequence[Sequence[Path]], reading: Reading, root: Path) -
     sizes = collections.Counter(size for size, _ in surveys)
     size, coloured = _size(sizes, reading), list[Path]()
     check_sample((3, *size), "--size")
+    reading.check_pixels(root)
+    if not reading.enlarges and any(h < size[0] or w < size[1] for h, w in sizes):
+        raise InputError(f"an l2 radius needs images of at least the model's {size[0]} x {size[1]}")
     exact = set(sizes) == {size} and not any(deep for _, deep in surveys)
     if set(sizes) != {size}:
         team.say(f"resizing images to {size[0]} x {size[1]}")

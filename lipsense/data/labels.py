@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from lipsense.data.reading import Source
+from lipsense.data.reading import Part, Source
 from lipsense.errors import InputError, listing
 
 MAX_CLASSES = 1000
@@ -15,23 +15,27 @@ _TEST_SHARE = 5  # one in this many
 
 def _canonical(label: str) -> str:
     """A spreadsheet or a float array writes the class 1 as 1.0."""
-    return re.sub(r"^(-?\d+)[.,]0+$", r"\1", label)
+    return re.sub(r"^(-?\d+)(\.0+|,00?)$", r"\1", label)
 
 
-def classes_in(labels: Sequence[str], own: list[str] | None, source: object) -> list[str]:
-    """The source's own list, else the labels in order, and numbers by value."""
-    found = own or sorted(set(map(_canonical, set(labels))))
+def classes_in(source: Source, name: str) -> list[str]:
+    """The source's own list, else its labels in order. Numbers go by value, except as the names of
+    folders, which torchvision orders as text."""
+    own, labels = source.parts[0].classes, set(source.parts[0].labels)
+    found = own or sorted(set(map(_canonical, labels)))
     if not 2 <= len(found) <= MAX_CLASSES:
         raise InputError(
-            f"{source} needs 2 to {MAX_CLASSES} classes, and has {len(found)}: {listing(found)}"
+            f"{name} needs 2 to {MAX_CLASSES} classes, and has {len(found)}: {listing(found)}"
         )
     if own:
         return own
     spellings: dict[str, str] = {}
-    for name in found:
-        if len(name) > 1 and (other := spellings.setdefault(name.casefold(), name)) != name:
-            raise InputError(f"{source} has both {other!r} and {name!r}; spell each class one way")
-    return sorted(found, key=int) if all(re.fullmatch(r"-?\d{1,18}", c) for c in found) else found
+    for text in found:
+        if len(text) > 1 and (other := spellings.setdefault(text.casefold(), text)) != text:
+            raise InputError(f"{name} has both {other!r} and {text!r}; spell each class one way")
+    by_value = source.numeric or "features" in source.layout
+    numbers = by_value and all(re.fullmatch(r"-?\d{1,18}", text) for text in found)
+    return sorted(found, key=int) if numbers else found
 
 
 def _place(label: str, classes: Sequence[str], by_position: bool) -> int | None:
@@ -44,24 +48,24 @@ def _place(label: str, classes: Sequence[str], by_position: bool) -> int | None:
     return alike[0] if len(alike) == 1 else None
 
 
-def numbered(labels: Sequence[str], source: Source, classes: Sequence[str], name: str) -> Tensor:
+def numbered(part: Part, source: Source, classes: Sequence[str], name: str) -> Tensor:
     """Each label's place in `classes`, by name in any letter case.
 
-    A number in an array is a position in the source's own list of classes, or else in `classes`,
+    A number in an array is a position in the part's own list of classes, or else in `classes`,
     unless those are numbers themselves.
     """
     places = {}
-    for label in sorted(set(labels)):
+    for label in sorted(set(part.labels)):
         text = label
-        if source.classes and re.fullmatch(r"\d{1,9}", number := _canonical(label)):
-            text = source.classes[int(number)] if int(number) < len(source.classes) else f"#{label}"
-        by_position = source.numeric and not source.classes and not any(map(str.isdigit, classes))
+        if part.classes and re.fullmatch(r"\d{1,9}", number := _canonical(label)):
+            text = part.classes[int(number)] if int(number) < len(part.classes) else f"#{label}"
+        by_position = source.numeric and not part.classes and not any(map(str.isdigit, classes))
         if (place := _place(text, classes, by_position)) is None:
             raise InputError(
                 f"{name} has the unknown label {text!r}; the classes are {listing(classes)}"
             )
         places[label] = place
-    return torch.tensor([places[label] for label in labels])
+    return torch.tensor([places[label] for label in part.labels])
 
 
 def held_out(y: Tensor) -> Tensor:

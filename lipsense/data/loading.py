@@ -55,11 +55,9 @@ def _read(source: Any, reading: Reading) -> tuple[str, Source]:
 
 
 def _labelled(name: str, source: Source, reading: Reading) -> Dataset:
-    classes = list(
-        reading.classes or labels.classes_in(source.parts[0].labels, source.classes, name)
-    )
+    classes = list(reading.classes or labels.classes_in(source, name))
     for part in source.parts:
-        part.samples.y = labels.numbered(part.labels, source, classes, name)
+        part.samples.y = labels.numbered(part, source, classes, name)
         if part.samples.shape != source.parts[0].samples.shape:
             raise InputError(f"the training and test samples of {name} differ in shape")
     splits, whole = [part.samples.settled() for part in source.parts], None

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from lipsense.data.spool import Spooled
+from lipsense.errors import InputError
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,20 +26,28 @@ class Reading:
     pixels: bool | None = None  # whether it was trained on bytes divided by 255
     test_only: bool = False  # a source's own training set need not be read
     labelled: bool = True
+    enlarges: bool = True  # whether a small image may be stretched, which stretches l2 changes too
+
+    def check_pixels(self, source: object) -> None:
+        if self.pixels is False:
+            raise InputError(
+                f"{source} holds 8-bit pixels, and the model was trained on numbers of their own "
+                "scale; give it floats on that scale"
+            )
 
 
 @dataclass
 class Part:
     samples: Spooled
     labels: list[str]
+    classes: list[str] | None = None  # the part's own list, which its labels index
 
 
 @dataclass
 class Source:
-    """One part, or a training and a test part. `classes` is the source's own list of them."""
+    """One part, or a training and a test part."""
 
     parts: list[Part]
     divided: bool = False  # the last part is the source's own test set
-    classes: list[str] | None = None
     numeric: bool = False  # its labels come from arrays
     layout: dict[str, Any] = field(default_factory=dict)

@@ -58,6 +58,12 @@ def with_settings(model: Classifier, settings: Settings) -> Classifier:
     return model
 
 
+def check_deviations(model: Classifier) -> None:
+    """A trained model's standard deviations are those of its training set, and never new ones."""
+    if model.settings.get("layout", {}).get("unit") != "std":
+        raise InputError("--budgets std needs a model that was trained with it")
+
+
 def expectations(settings: Options, model: Classifier | None) -> dict[str, Any]:
     """How to read data: as the user asks, and as `model` read its own."""
     asked = {name: getattr(settings, name) for name in READING}
@@ -66,7 +72,10 @@ def expectations(settings: Options, model: Classifier | None) -> dict[str, Any]:
     if settings.domain or settings.size:
         raise InputError("a trained model brings its own --domain and --size")
     layout = model.settings.get("layout", {})
+    if settings.budgets == "std":
+        check_deviations(model)
     return asked | {
+        "budgets": None if settings.budgets == "std" else settings.budgets,
         "shape": model.input_shape,
         "classes": model.classes,
         "features": layout.get("features"),
@@ -87,6 +96,8 @@ def choose_data(
         data = replace(data, layout=data.layout | {"digest": data.digest})
         if settings.checkpoint and not _trained_on(made, data):
             data = replace(data, name=f"{data.name} (every sample)", test=whole)
+        elif settings.checkpoint and settings.validation and not made["dataset"].endswith(HELD_OUT):
+            raise InputError(f"the model was trained on the test samples of {data.name}{HELD_OUT}")
     return name, data.for_validation() if settings.validation else data
 
 
@@ -124,5 +135,5 @@ def default_budget(settings: Settings, made: dict[str, Any]) -> float:
     """The model's own, while it still means the same."""
     if settings.budgets not in (None, "std", "raw"):
         return 1.0
-    same = made.get("norm") == settings.norm and not settings.budgets
+    same = made.get("norm") == settings.norm and settings.budgets != "raw"
     return made.get("eps", 0.1) if same else 0.1

@@ -46,7 +46,7 @@ _PLACES = ("out", "data_dir", "stages")  # where files lie does not change a res
 
 
 def file_stem(*parts: object) -> str:
-    return "_".join(re.sub(r"[^\w.-]", "-", str(part))[:80] for part in parts)
+    return "_".join(re.sub(r"[^\w.+-]", "-", str(part))[:80] for part in parts)
 
 
 def new_folder() -> Path:
@@ -70,6 +70,7 @@ def describe_run(
         "inputs": {
             "release": importlib.metadata.version("lipsense"),
             "data content": data.digest,
+            "class names": data.classes,
             "rule text": rules and digest(rules.encode()),
             "checkpoint content": _checkpoint_digest(settings.checkpoint),
             **inputs,

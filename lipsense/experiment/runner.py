@@ -79,7 +79,7 @@ class Experiment:
             seed=list(dict.fromkeys(settings.seed)),
         )
         self.units, self.unit = self.data.units, self.data.layout.get("unit")
-        if stored and not settings.budgets:
+        if stored and not reading["budgets"]:
             self.units, self.unit = made.get("units"), made.get("layout", {}).get("unit")
         if self.loaded:
             self.reasoner = self.loaded.to(self.device).reasoner
@@ -116,7 +116,7 @@ class Experiment:
 
     def open(self, layout: Layout) -> Results:
         rules = self.reasoner.kb.text if self.reasoner else None
-        inputs: dict[str, object] = {"units": self.units}
+        inputs: dict[str, object] = {"units": self.units, "columns": self.data.layout}
         if self.loaded:
             inputs["checkpoint content"] = storage.fingerprint(self.loaded)
         elif team.size() > 1:  # batches are split otherwise, so training would take another path

@@ -7,6 +7,7 @@ from lipsense.layers.linear import AOLConv2d, OrthogonalConv2d, OrthogonalLinear
 from lipsense.layers.regions import Regions
 from lipsense.layers.residual import Residual
 from lipsense.layers.smoothed import Smoothed
+from lipsense.layers.summaries import Summaries
 
 __all__ = [
     "AOLConv2d",
@@ -21,4 +22,5 @@ __all__ = [
     "RowL1Linear",
     "Smoothed",
     "SortNetLayer",
+    "Summaries",
 ]

@@ -43,11 +43,14 @@ def test_rectify_box(shape, dtype, tolerance):
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), DTYPES[:2])
-def test_cubed(dtype, tolerance):
+def test_signed_square(dtype, tolerance):
     w = torch.randn(7, 3, 5)
-    exact = with_gradients(lambda w: (w**3, (w**3).abs()), w.double())
+    exact = with_gradients(lambda w: (w * w.abs(), w * w), w.double())
     assert_close(
-        with_gradients(lambda w: lk.cubed(w, dtype), w), exact, atol=tolerance, rtol=tolerance
+        with_gradients(lambda w: lk.signed_square(w, dtype), w),
+        exact,
+        atol=tolerance,
+        rtol=tolerance,
     )
 
 

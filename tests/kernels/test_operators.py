@@ -127,6 +127,12 @@ def test_group_sort(device, size, shape):
         x,
         x + torch.rand_like(x),
     )
+    agree(
+        lambda x: lk.group_sort(x, size),
+        formula,
+        x.double() + 1e-12 * torch.randn_like(x),
+        tolerance=0,
+    )
     x.view(-1)[::5] = math.nan
     assert_close(lk.group_sort(x, size), formula(x), equal_nan=True)
 

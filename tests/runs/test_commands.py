@@ -250,3 +250,33 @@ def test_help_never_waits_for_torch():
         assert not {"torch", "numpy"} & set(sys.modules)
     """
     assert subprocess.check_output([sys.executable, "-c", code], text=True).count("usage:") == 6
+
+
+def test_the_training_table_cannot_come_back_in_disguise(tmp_path, capsys):
+    (copy := tmp_path / "copy.csv").write_bytes(Path("t.csv").read_bytes())
+    assert "trained on" in refused(
+        capsys, main, "certify", "run/model.safetensors", copy, "--validation"
+    )
+    options = "train", copy, "--label", "kind", "--epochs", 1, "--out", tmp_path / "out"
+    main(*options)
+    copy.write_text(copy.read_text().replace("dose,income", "income,dose"))
+    assert "differs in its columns" in refused(capsys, main, *options)
+
+
+def test_a_models_standard_deviations_are_its_own(tmp_path):
+    main("certify", "run/model.safetensors", "new.csv", "--budgets", "std", "--out", tmp_path)
+    used = json.loads((tmp_path / "results.json").read_text())["run"]["inputs"]["units"]
+    assert used == lipsense.load("run/model.safetensors").settings["units"]
+
+
+def test_images_are_refused_where_their_radius_would_mislead(folder, tmp_path, capsys):
+    image, net = min(folder.glob("test/two/*")), [torch.nn.Flatten(), torch.nn.Linear(256, 2)]
+    for settings, cause in (
+        ({"layout": {"pixels": False}}, "own scale"),
+        ({"norm": "l2"}, "16 x 16"),
+    ):
+        model = lipsense.Classifier(
+            torch.nn.Sequential(*net), input_shape=(1, 16, 16), settings=settings
+        )
+        lipsense.save(model, tmp_path / "m")
+        assert cause in refused(capsys, main, "predict", tmp_path / "m", image)

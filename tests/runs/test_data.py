@@ -207,6 +207,7 @@ def test_idx_files(tmp_path):
         ({"x": np.ones((4, 2)), "y": np.arange(3)}, "4 samples and 3 labels"),
         ({"x": np.full((4, 2), np.nan), "y": np.arange(4) % 2}, "sample 0 holds a NaN"),
         ({"x": np.array([print] * 4), "y": np.arange(4) % 2}, "not object"),
+        ({"x": np.ones((4, 2)), "y": [0, 1, np.nan, 1]}, "label that is a NaN"),
         ({"x": np.ones((0, 2)), "y": np.ones(0)}, "no samples"),
         ({"x": np.ones((4, 2)), "y": np.arange(4), "classes": ["a", "b"]}, "unknown label"),
     ],
@@ -218,10 +219,12 @@ def test_bad_arrays(tmp_path, arrays, cause):
 
 
 def test_a_torchvision_data_set_brings_its_class_names(folder):
+    shutil.rmtree(folder / "test/=zero")  # so each part numbers its classes its own way
     parts = [torchvision.datasets.ImageFolder(folder / part) for part in ("train", "test")]
     data = load_dataset(parts)
     assert data.classes == ["=zero", "one $_", "two"]
     assert torch.equal(data.test.x[:, :1], load_dataset(folder).test.x)
+    assert data.test.y.unique().tolist() == [1, 2]
 
 
 def test_data_on_disk_trains_the_same_model_as_data_in_memory(folder, monkeypatch):

@@ -43,6 +43,15 @@ def test_a_layer_that_is_used_twice(tmp_path):
         (lambda header: header.update(input_shape=[10**6, 10**6]), "input shape"),
         (lambda header: header["layers"].extend([{"type": "ReLU"}] * 10**5), "10000 layers"),
         (lambda header: header.update(settings={"eps": "x"}), "setting eps"),
+        (lambda header: header.update(settings={"units": ["a"]}), "setting units"),
+        (lambda header: header.update(settings={"layout": {"features": 5}}), "cannot load"),
+        (
+            lambda h: h.update(
+                input_shape=[16384, 1, 3],
+                layers=[*h["layers"], {"type": "AdaptiveAvgPool2d", "output_size": 1024}],
+            ),
+            "values a sample",
+        ),
         (lambda header: header.update(settings=[]), "cannot load"),
         (lambda header: header.update(domain=[1, 0]), "low end"),
         (

@@ -94,3 +94,10 @@ def test_constrained_layers_stay_at_most_one_whatever_their_parameters(layer, sh
     assert constant(layer, shape, norm) == pytest.approx(1, abs=1e-3)
     nn.init.normal_(layer.weight, 0.5, 3)
     assert 0.5 < constant(layer, shape, norm) < 1 + 1e-3
+
+
+def test_a_weight_that_changes_behind_torchs_back_changes_its_constant():
+    layer, x = nn.Linear(4, 4), torch.rand(1, 4)
+    ((_, before),) = layer_constants(layer, x, "l2")
+    layer.weight.data.numpy()[:] *= 2
+    assert layer_constants(layer, x, "l2")[0][1] == pytest.approx(2 * before)

@@ -92,11 +92,42 @@ def test_a_single_probability_decides_at_one_half():
     assert torch.equal(found.prediction.bool(), net(x)[:, 0] > 0.5)
 
 
+class Binary(nn.Module):
+    def __init__(self, ending):
+        super().__init__()
+        self.ending = ending
+
+    def forward(self, x):
+        return self.ending(x)
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [lambda z: z.sigmoid().squeeze(1), lambda z: z.view(-1).sigmoid(), lambda z: z.squeeze(1) / 2],
+)
+def test_a_binary_model_decides_at_zero_however_it_ends(ending):
+    found = lipsense.certify(Binary(ending), torch.tensor([[-2.0], [0.25]]))
+    assert found.prediction.tolist() == [0, 1]
+    assert found.radius.tolist() == pytest.approx([2, 0.25], rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("ending", "cause"),
+    [
+        (lambda z: z.sigmoid().clamp(0.01, 0.99), "must be a logit"),
+        (lambda z: z - 1 / z.size(0), "rest of its batch"),
+    ],
+)
+def test_an_ending_that_would_move_the_threshold_is_refused(ending, cause):
+    with pytest.raises(InputError, match=cause):
+        lipsense.certify(Binary(ending), torch.tensor([[-2.0], [0.25]]))
+
+
 @pytest.mark.parametrize("name", NETWORKS)
 def test_every_layer_exports_with_the_same_scores(name):
     model = Classifier(make(name), input_shape=SHAPE)
     plain = lipsense.export(model).module()
-    for x in torch.rand(1, *SHAPE), torch.rand(7, *SHAPE):
+    for x in torch.rand(1, *SHAPE), torch.rand(7, *SHAPE, dtype=torch.float64):
         assert_close(plain(x), model(x), atol=1e-12, rtol=1e-12)
 
 

@@ -74,17 +74,17 @@ def _pull_centre(
 
 
 @kernel
-def _cube(w: Array, signed: Array, size: Array) -> None:
+def _square(w: Array, signed: Array, size: Array) -> None:
     for k in prange(len(w)):
-        cube = w[k] * w[k] * w[k]
-        signed[k], size[k] = narrowed(cube, signed[k]), narrowed(abs(cube), signed[k])
+        square = w[k] * abs(w[k])
+        signed[k], size[k] = narrowed(square, signed[k]), narrowed(abs(square), signed[k])
 
 
 @kernel
-def _cube_gradient(w: Array, by_signed: Array, by_size: Array, out: Array) -> None:
+def _square_gradient(w: Array, by_signed: Array, by_size: Array, out: Array) -> None:
     for k in prange(len(w)):
-        both = widened(by_signed[k]) * abs(w[k]) + widened(by_size[k]) * w[k]
-        out[k] = np.float32(3) * abs(w[k]) * both
+        half = widened(by_signed[k]) * abs(w[k]) + widened(by_size[k]) * w[k]
+        out[k] = half + half
 
 
 def _bits(x: Tensor, *shape: int) -> Tensor:
@@ -129,14 +129,14 @@ class Rectify(torch.autograd.Function):
         return dc, dr, None, *parameters
 
 
-class Cube(torch.autograd.Function):
-    """`lipkernels.boxes.cubed`."""
+class SignedSquare(torch.autograd.Function):
+    """`lipkernels.boxes.signed_square`."""
 
     @staticmethod
     def forward(ctx: Any, w: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         ctx.save_for_backward(w)
         out = w.new_empty(w.shape, dtype=dtype), w.new_empty(w.shape, dtype=dtype)
-        launch(_cube, *(_bits(each, -1) for each in (w, *out)))
+        launch(_square, *(_bits(each, -1) for each in (w, *out)))
         return out
 
     @staticmethod
@@ -144,5 +144,5 @@ class Cube(torch.autograd.Function):
     def backward(ctx: Any, *pulls: Tensor) -> tuple[Tensor, None]:
         (w,) = ctx.saved_tensors
         out = w.new_empty(w.shape)
-        launch(_cube_gradient, *(_bits(each, -1) for each in (w, *pulls, out)))
+        launch(_square_gradient, *(_bits(each, -1) for each in (w, *pulls, out)))
         return out, None

@@ -1,0 +1,65 @@
+"""What a model file's header may claim. A few bytes could otherwise ask for terabytes."""
+
+import json
+import math
+from typing import Any
+
+from torch import Tensor, nn
+
+from lipsense import layers
+from lipsense.errors import InputError
+from lipsense.network import run
+
+MAX_LAYERS, MAX_VALUES = 10_000, 1 << 24  # the values of one sample, at any layer
+_SIZES = {"padding": 256, "output_size": 1024, "dilation": 4096, "samples": 10**7, "votes": 10**7}
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and 0 <= value < 1e300
+
+
+def _is_layout(layout: Any) -> bool:
+    texts = [*(layout.get("features") or ()), layout.get("label") or ""]
+    return all(isinstance(t, str) for t in texts) and layout.get("unit") in (None, "std", "budgets")
+
+
+_SETTINGS = {
+    **dict.fromkeys(["dataset", "norm", "certifier"], lambda value: isinstance(value, str)),
+    **dict.fromkeys(["eps", "train_seconds"], _is_number),
+    "units": lambda value: value is None or all(map(_is_number, value)),
+    "layout": _is_layout,
+}
+
+
+def check_header(header: dict[str, Any]) -> None:
+    shape, settings = header["input_shape"] or [1], header["settings"]
+    if not all(type(n) is int and n > 0 for n in shape) or math.prod(shape) > MAX_VALUES:
+        raise InputError(f"its input shape must be sizes with a product of at most {MAX_VALUES}")
+    if json.dumps(header["layers"]).count('"type"') > MAX_LAYERS:
+        raise InputError(f"it has more than {MAX_LAYERS} layers")
+    for key in _SETTINGS.keys() & settings.keys():
+        if not _SETTINGS[key](settings[key]):
+            raise InputError(f"its setting {key} is {settings[key]!r}")
+
+
+def check_layer(arguments: dict[str, Any]) -> None:
+    for key in arguments.keys() & _SIZES.keys():
+        sizes = arguments[key] if isinstance(arguments[key], tuple) else [arguments[key]]
+        if any(not isinstance(size, str | None) and size > _SIZES[key] for size in sizes):
+            raise InputError(f"a layer's {key} is past the limit of {_SIZES[key]}")
+
+
+def check_activations(network: nn.Module, empty: Tensor) -> Tensor:
+    """A batch of no samples finds every shape, and takes no memory."""
+    for layer in network.children():
+        if isinstance(layer, layers.Smoothed):
+            empty = check_activations(layer.base, empty)
+        elif isinstance(layer, layers.Residual):
+            empty = layer.add(lambda path, x=empty: check_activations(path, x))  # type: ignore[misc]
+        elif isinstance(layer, layers.Regions):
+            empty = layer.join(empty, check_activations)
+        else:
+            empty = run(nn.Sequential(layer), empty)
+        if math.prod(empty.shape[1:]) > MAX_VALUES:
+            raise InputError(f"a layer would give more than {MAX_VALUES} values a sample")
+    return empty
