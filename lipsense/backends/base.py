@@ -37,10 +37,13 @@ class Recipe:
     clip: float | None = None  # the largest gradient norm
     weight_decay: float = 0.0
     warm_up: float = 0.0  # the share of training over which the rate climbs
+    linear_tail: float | None = None  # if set, the rate holds, then falls over this last share
     vector_share: float | None = None  # if set, biases and gains take this share, and no decay
 
     def rate_at(self, progress: float) -> float:
         climb = min(0.05 + progress / self.warm_up, 1) if self.warm_up else 1
+        if self.linear_tail:
+            return self.learning_rate * climb * min((1 - progress) / self.linear_tail, 1)
         return self.learning_rate * climb * (1 + math.cos(math.pi * progress)) / 2
 
 

@@ -119,7 +119,14 @@ class IntervalNet(Backend):
         grey, colour, width, samples = _PRESETS[task.preset]
         decay = 2 * _BATCH / (_RATE * samples)  # weights are forgotten about once over the run
         recipe = Recipe(
-            samples, _BATCH, _RATE, clip=5, weight_decay=decay, warm_up=0.03, vector_share=_SLOWER
+            samples,
+            _BATCH,
+            _RATE,
+            clip=5,
+            weight_decay=decay,
+            warm_up=0.03,
+            linear_tail=0.6,
+            vector_share=_SLOWER,
         )
         front, self.budget = _front(task)
         super().__init__(task, front, "interval", recipe)

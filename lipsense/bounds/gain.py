@@ -158,7 +158,7 @@ def gain_of(layer: nn.Module, x: Tensor, outputs: int) -> Gain:
             return _remembered(layer, x, outputs)
         case nn.MaxPool2d() | nn.AvgPool2d() | nn.AdaptiveAvgPool2d():
             return _pool(layer, x, outputs)
-        case layers.Summaries():  # a pixel is in one square and four blocks, for each of three pools
+        case layers.Summaries():  # a pixel is in one square and four blocks of each pool
             return Gain(1, math.sqrt(15) * _SPARE, 1, outputs, 0, (layer.size**2 + 8) * ROUNDOFF)
         case layers.Residual():
             return _residual(layer, x, outputs)
