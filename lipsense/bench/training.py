@@ -52,7 +52,7 @@ class _Bench:
         row = self.row(backend := _Wide(self.task("linf", "standard")))
         with torch.profiler.profile() as profile:
             self.rate(backend, 2 * _SECONDS)
-        ours = [e for e in profile.key_averages() if e.key.startswith("lipkernels::")]
+        ours = [e for e in profile.key_averages() if "lipkernels" in e.key]
         field = "self_device_time_total" if self.device.type == "cuda" else "self_cpu_time_total"
         inside = sum(getattr(event, field) for event in ours) / 1e6 / (2 * _SECONDS)
         return [row | {"% outside the kernels": 100 * (1 - inside)}]

@@ -119,16 +119,18 @@ PROGRAMS = [
 
 @pytest.mark.parametrize("architecture", ["75", "90"])
 @pytest.mark.parametrize("program", PROGRAMS, ids=lambda p: "{}={}".format(*p.constant))
-def test_nvrtc_compiles_every_kernel(program, architecture):
+def test_nvrtc_compiles_every_kernel_without_spills(program, architecture):
     nvrtc = pytest.importorskip("cupy_backends.cuda.libs.nvrtc")
     handle = nvrtc.createProgram(program.source, program.file, [], [])
     try:
-        nvrtc.compileProgram(handle, [*cuda.runtime.OPTIONS, f"-arch=sm_{architecture}"])
+        report = [f"-arch=sm_{architecture}", "--ptxas-options=-v"]
+        nvrtc.compileProgram(handle, [*cuda.runtime.OPTIONS, *report])
     except nvrtc.NVRTCError:
         pytest.fail(nvrtc.getProgramLog(handle))
     names = kernel_names(program)
     assert names
     assert all(name.encode() in nvrtc.getCUBIN(handle) for name in names)
+    assert nvrtc.getProgramLog(handle).count(" 0 bytes spill stores") == len(names)
 
 
 @needs_gpu

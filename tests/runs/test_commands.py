@@ -32,7 +32,7 @@ def write_table(path, count=300, seed=0):
     """A rare class that one feature gives away, beside two in other units that say nothing."""
     rng = np.random.default_rng(seed)
     rare = np.arange(count) % 15 == 0
-    columns = rng.normal(rare * 6, 1) * 1e-3, rng.normal(0, 1e4, count), rng.normal(5, 1, count)
+    columns = rng.normal(rare * 12, 1) * 1e-3, rng.normal(0, 1e4, count), rng.normal(5, 1, count)
     lines = zip(*columns, np.where(rare, "=1+1", "[a]_&"), strict=True)
     with Path(path).open("w", newline="") as file:
         csv.writer(file).writerows([["dose", "income", "age", "kind"], *lines])

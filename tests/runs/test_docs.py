@@ -8,11 +8,13 @@ from pathlib import Path
 
 import pytest
 
+from lipsense import cli
+
 ROOT = Path(__file__).parents[2]
 
 
-def examples(page):
-    return re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
+def examples(page, language="python"):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
 
 
 PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if examples(page)]
@@ -36,3 +38,21 @@ def test_the_example_backend_plugs_in(tmp_path):
     rows = json.loads((tmp_path / "out/results.json").read_text())["rows"]
     assert rows[-1]["backend"] == "my_backend:Shallow"
     assert rows[-1]["certified"] > 0.7
+
+
+def test_the_command_line_examples(tmp_path, monkeypatch, capsys):
+    page = ROOT / "docs/commands.md"
+    monkeypatch.chdir(tmp_path)
+    Path("s.toml").write_text(*examples(page, "toml"))
+    lines = "".join(examples(page, "sh")).splitlines()
+    for line in *lines, "lipsense train --config s.toml --epochs 0.2 --limit 20":
+        cli.main(line.split()[1:])
+    assert capsys.readouterr().out.count("Saved in") == len(lines) + 1 == 3
+
+
+def test_every_link_leads_to_a_page_and_a_heading():
+    for page in ROOT / "README.md", *ROOT.glob("docs/*.md"):
+        for name, anchor in re.findall(r"\]\(([\w/.-]*)#?([\w-]*)\)", page.read_text("utf-8")):
+            target = (page.parent / name if name else page).read_text("utf-8").lower()
+            headings = [re.sub(r"[^\w -]", "", h) for h in re.findall(r"(?m)^#+ (.*)", target)]
+            assert not anchor or anchor in [h.replace(" ", "-") for h in headings], (page, anchor)
