@@ -50,7 +50,7 @@ def _npy(file: IO[bytes], source: object) -> Iterator[np.ndarray]:
         return _rows(file, shape, dtype)
     if math.prod(shape) * dtype.itemsize > _MAX_REORDERED:
         raise InputError(f"{source} is too large for Fortran order; use np.ascontiguousarray")
-    return (batch.T for batch in _rows(file, (1, *shape[::-1]), dtype) for batch in batch)
+    return (whole[0].T for whole in _rows(file, (1, *shape[::-1]), dtype))
 
 
 def _standard(batch: np.ndarray, reading: Reading, source: object) -> np.ndarray:

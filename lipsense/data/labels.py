@@ -1,6 +1,7 @@
 """From the labels as they were written to classes, and to a test set with a share of each."""
 
 import re
+import unicodedata
 from collections.abc import Sequence
 
 import torch
@@ -14,7 +15,8 @@ _TEST_SHARE = 5  # one in this many
 
 
 def _canonical(label: str) -> str:
-    """A spreadsheet or a float array writes the class 1 as 1.0."""
+    """A spreadsheet or a float array writes the class 1 as 1.0, and macOS splits off accents."""
+    label = unicodedata.normalize("NFC", label)
     return re.sub(r"^(-?\d+)(\.0+|,00?)$", r"\1", label)
 
 
@@ -31,7 +33,8 @@ def classes_in(source: Source, name: str) -> list[str]:
         return own
     spellings: dict[str, str] = {}
     for text in found:
-        if len(text) > 1 and (other := spellings.setdefault(text.casefold(), text)) != text:
+        bare = unicodedata.normalize("NFKC", text).casefold().rstrip(".")
+        if len(text) > 1 and (other := spellings.setdefault(bare, text)) != text:
             raise InputError(f"{name} has both {other!r} and {text!r}; spell each class one way")
     by_value = source.numeric or "features" in source.layout
     numbers = by_value and all(re.fullmatch(r"-?\d{1,18}", text) for text in found)

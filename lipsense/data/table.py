@@ -54,8 +54,6 @@ def read_table(path: Path, reading: Reading) -> Source:
 
     samples = collect(batches(), path)
     samples.names = np.array(names, object)
-    if reading.shape and np.prod(reading.shape) == len(features) != reading.shape[0]:
-        raise InputError(f"the model takes inputs of shape {list(reading.shape)}, not a table")
     return Source([Part(samples, labels)], layout={"features": features, "label": label})
 
 

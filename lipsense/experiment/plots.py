@@ -28,6 +28,8 @@ def _label(row: Row, varying: Sequence[str]) -> str:
 
 def as_files(figure: "Figure", stem: str, legend_columns: int) -> dict[str, bytes]:
     """Adds one legend under all panels."""
+    from matplotlib import rc_context
+
     pairs = (zip(*axes.get_legend_handles_labels(), strict=True) for axes in figure.axes)
     handles = {label: handle for pair in pairs for handle, label in pair}
     legend = figure.legend(
@@ -41,7 +43,8 @@ def as_files(figure: "Figure", stem: str, legend_columns: int) -> dict[str, byte
         text.set_parse_math(False)
     files = {suffix: io.BytesIO() for suffix in ("png", "pdf")}
     for suffix, file in files.items():
-        figure.savefig(file, format=suffix, dpi=150)
+        with rc_context({"pdf.fonttype": 42}):  # publishers refuse Type 3 fonts
+            figure.savefig(file, format=suffix, dpi=150)
     return {f"{stem}.{suffix}": file.getvalue() for suffix, file in files.items()}
 
 

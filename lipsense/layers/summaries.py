@@ -25,8 +25,8 @@ class Summaries(nn.Module):
             raise InputError(f"Summaries needs images, got {list(x.shape)}")
         parts, x = [], x.contiguous(memory_format=torch.channels_last)
         for pool, sign in (F.avg_pool2d, 1), (F.max_pool2d, 1), (F.max_pool2d, -1):
-            squares = pool(sign * x, self.size, ceil_mode=True)  # type: ignore[operator]
-            parts += [sign * each.flatten(1) for each in (squares, pool(squares, 2, 1))]  # type: ignore[operator]
+            squares = pool(sign * x, self.size, ceil_mode=True)
+            parts += [sign * each.flatten(1) for each in (squares, pool(squares, 2, 1))]
         return torch.cat(parts, 1)
 
     def extra_repr(self) -> str:

@@ -10,6 +10,7 @@ import torch
 import torchvision
 from PIL import Image
 
+import lipsense
 from lipsense import InputError
 from lipsense.data import load_dataset, spool
 
@@ -138,6 +139,11 @@ def test_tables_as_spreadsheets_save_them(table, text):
     assert same(table(text), table(TABLE))
 
 
+def test_an_accent_is_one_letter_however_it_is_stored(table):
+    text = TABLE.replace(",a\n", ",\u00e9\n").replace("\u00e9", "e\u0301", 1)
+    assert table(text).classes == ["b", "\u00e9"]
+
+
 def test_a_table_keeps_every_digit_and_measures_in_deviations(table):
     data = table(TABLE.replace("9000", "1700000000.5"))
     assert data.whole.x[9].tolist() == [2.25, 1700000000.5]
@@ -228,8 +234,6 @@ def test_a_torchvision_data_set_brings_its_class_names(folder):
 
 
 def test_data_on_disk_trains_the_same_model_as_data_in_memory(folder, monkeypatch):
-    import lipsense
-
     held = load_dataset(folder / "train")
     monkeypatch.setattr(spool, "IN_MEMORY", 10_000)
     streamed = load_dataset(folder / "train")
