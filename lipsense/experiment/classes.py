@@ -3,10 +3,9 @@
 import statistics
 
 from lipsense.experiment import tables
-from lipsense.experiment.results import Results
+from lipsense.experiment.results import FLAGS, Results
 
 BALANCED = "(mean of classes)"
-_FLAGS = ("clean", "attacked", "certified")
 
 
 def class_rows(results: Results) -> list[tables.Row]:
@@ -19,12 +18,12 @@ def class_rows(results: Results) -> list[tables.Row]:
                 "class": name,
                 **shared,
                 "samples": len(own),
-                **{f: own[f].mean().item() for f in _FLAGS},
+                **{f: own[f].mean().item() for f in FLAGS},
             }
             for label, name in enumerate(results.run["classes"])
             if len(own := samples[samples["label"] == label])
         ]
-        means = {flag: statistics.mean(line[flag] for line in each) for flag in _FLAGS}
+        means = {flag: statistics.mean(line[flag] for line in each) for flag in FLAGS}
         found += [*each, {"class": BALANCED, **shared, "samples": len(samples), **means}]
     return found
 

@@ -18,8 +18,9 @@ from lipsense.errors import InputError
 from lipsense.experiment import checkpoints, tables
 from lipsense.experiment.classes import class_tables
 from lipsense.experiment.evaluation import evaluate
+from lipsense.experiment.folder import describe_run
 from lipsense.experiment.plots import radius_plots
-from lipsense.experiment.results import Layout, Results, describe_run, file_stem
+from lipsense.experiment.results import Layout, Results, file_stem
 from lipsense.experiment.settings import Settings, show_budget
 from lipsense.journal import Journal
 from lipsense.model import Classifier, check_range

@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-FALSE, UNKNOWN, TRUE = -1, 0, 1
+FALSE, TRUE = -1, 1  # and 0 is unknown
 Truth = NDArray[np.int8]
 
 

@@ -6,7 +6,7 @@ import torch
 from tqdm import tqdm
 
 from lipsense.errors import InputError
-from lipsense.experiment import results
+from lipsense.experiment.folder import describe_run, new_folder, resume, write_index
 from lipsense.experiment.panels import draw, points
 from lipsense.experiment.tables import Row, rows_as_csv
 from lipsense.files import write_atomically
@@ -59,10 +59,10 @@ def _files(name: str, rows: list[Row], title: str) -> dict[str, bytes]:
 def draw_all(settings: FigureSettings) -> Path:
     published = read_reference(settings.reference) if settings.reference else []
     scenario = Scenario(settings, {})
-    run = results.describe_run(settings, scenario.data, None, scenario.device)
+    run = describe_run(settings, scenario.data, None, scenario.device)
     del run["settings"]["figure"], run["settings"]["reference"]  # later runs may add either
-    folder = settings.out or results.new_folder()
-    rows = results.resume(index := folder / "figures.json", run)
+    folder = settings.out or new_folder()
+    rows = resume(index := folder / "figures.json", run)
     folder.mkdir(parents=True, exist_ok=True)
     needed = [figure for figure, _ in _BESIDE.values()] if published else []
     wanted = list(dict.fromkeys([*settings.figure, *needed]))
@@ -78,7 +78,7 @@ def draw_all(settings: FigureSettings) -> Path:
                 rows += [
                     {"figure": name, "seed": seed} | r for r in _measure(name, study, scenario)
                 ]
-            results.write_index(index, run, rows)
+            write_index(index, run, rows)
     files: dict[str, bytes] = {}
     for name in wanted:
         files |= _files(name, [row for row in rows if row["figure"] == name], scenario.title)

@@ -8,7 +8,8 @@ from tqdm import tqdm
 
 from lipsense.errors import InputError
 from lipsense.experiment.checkpoints import check_checkpoint
-from lipsense.experiment.results import Results, describe_run, file_stem
+from lipsense.experiment.folder import describe_run
+from lipsense.experiment.results import Results, file_stem
 from lipsense.model import Classifier
 from lipsense.rules import reasoner_for
 from rome_bridge import storage

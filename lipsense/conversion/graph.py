@@ -1,69 +1,24 @@
-"""Turns an ordinary module, with its own `forward`, into a sequence of known layers."""
+"""Traces a module, and reads its graph as layers in a row and sums of two paths."""
 
-import copy
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor, fx, nn
-from torch.nn import functional as F
 
 from lipsense import layers
+from lipsense.conversion.operations import (
+    ARITHMETIC,
+    LAYERS,
+    RESHAPES,
+    SHAPES,
+    SOFTMAXES,
+    affine,
+    averages_pixels,
+)
 from lipsense.errors import InputError
-from lipsense.network import freeze, refuse_hooks, run
-
-_CHECKED = 32  # inputs on which the result must agree with the module
-_TOLERANCE = 1e-3
-
-
-def _pooling(kind: type) -> Callable[..., nn.Module]:
-    def make(kernel_size: Any, stride: Any = None, *rest: Any, **named: Any) -> nn.Module:
-        if kind is nn.MaxPool2d:  # the function's arguments come in another order
-            named |= dict(zip(("padding", "dilation", "ceil_mode"), rest, strict=False))
-            rest = ()
-        return kind(kernel_size, stride or None, *rest, **named)
-
-    return make
-
-
-def _dropout(p: float = 0.5, training: bool = True, inplace: bool = False) -> nn.Module:
-    if training and p:
-        raise InputError("dropout is on even in eval mode; pass training=self.training")
-    return nn.Identity()
-
-
-def _clamp(min: float | None = None, max: float | None = None) -> nn.Module:
-    if (min, max) == (0, None):
-        return nn.ReLU()
-    if not (isinstance(min, int | float) and isinstance(max, int | float)):
-        raise InputError("clamp needs two numbers, or only min=0")
-    return nn.Hardtanh(min, max)
-
-
-# By the name of a torch function or a tensor method: the layer, from the remaining arguments.
-_LAYERS: dict[str, Callable[..., nn.Module]] = {
-    "adaptive_avg_pool2d": nn.AdaptiveAvgPool2d,
-    "avg_pool2d": _pooling(nn.AvgPool2d),
-    "clamp": _clamp,
-    "contiguous": nn.Identity,
-    "dropout": _dropout,
-    "dropout2d": _dropout,
-    "float": nn.Identity,
-    "hardtanh": nn.Hardtanh,
-    "leaky_relu": nn.LeakyReLU,
-    "max_pool2d": _pooling(nn.MaxPool2d),
-    "neg": lambda: layers.Affine(-1.0),
-    "relu": nn.ReLU,
-    "relu6": nn.ReLU6,
-    "sigmoid": nn.Sigmoid,
-    "tanh": nn.Tanh,
-}
-_RESHAPES = {"flatten", "reshape", "squeeze", "unflatten", "unsqueeze", "view"}
-_ARITHMETIC = {"add": "+", "sub": "-", "mul": "*", "div": "/", "truediv": "/"}
-_SHAPES = {"dim", "getattr", "numel", "size"}  # these read no value
-_SOFTMAXES = {"softmax", "log_softmax", "Softmax", "LogSoftmax"}
+from lipsense.network import freeze
 
 
 class _Proxy(fx.Proxy):
@@ -87,7 +42,7 @@ class _Tracer(fx.Tracer):
         return ours or super().is_leaf_module(m, module_qualified_name)
 
 
-class _Graph(fx.Interpreter):
+class Graph(fx.Interpreter):
     """A traced module, run once so that every shape and constant is known."""
 
     def __init__(self, module: nn.Module, x: Tensor) -> None:
@@ -100,7 +55,7 @@ class _Graph(fx.Interpreter):
         for node in nodes[:-1]:  # the tensors that depend on the input's values
             if node is self.first or (self.inputs(node) and isinstance(self.env[node], Tensor)):
                 self.live.add(node)
-            elif self.inputs(node) and self.called(node) not in _SHAPES:
+            elif self.inputs(node) and self.called(node) not in SHAPES:
                 raise InputError(f"the operation {self.called(node)} has no known bound here")
         if not isinstance(self.last, fx.Node) or self.last not in self.live:
             raise InputError("it must return one tensor of class scores")
@@ -172,13 +127,13 @@ class _Graph(fx.Interpreter):
         if node is self.last:
             return True
         first, *others = self.users(node)
-        return not others and self.called(first).lower() in _RESHAPES and self._ends(first)
+        return not others and self.called(first).lower() in RESHAPES and self._ends(first)
 
     def _layers(self, node: fx.Node, source: fx.Node) -> list[nn.Module]:
         name, before, after = self.called(node), self.env[source].shape, self.env[node].shape
         args, named = self.fetch_args_kwargs_from_env(node)
         module = self.submodules[node.target] if node.op == "call_module" else None
-        if name in _SOFTMAXES and self._ends(node) and len(after) == 2:
+        if name in SOFTMAXES and self._ends(node) and len(after) == 2:
             dim = module.dim if module else named.get("dim", (*args, None)[1])
             if dim in (1, -1, None) and after[1] > 1:  # it keeps the order of the classes
                 return []
@@ -186,83 +141,17 @@ class _Graph(fx.Interpreter):
             return []
         if module is not None:
             return list(freeze(module))
-        if name in _RESHAPES and before[0] == after[0] and self.env[node].is_floating_point():
+        if name in RESHAPES and before[0] == after[0] and self.env[node].is_floating_point():
             shape = tuple(after[1:]) or (1,)
             return [nn.Flatten(), *[nn.Unflatten(1, shape)] * (len(shape) > 1)]
-        if name in _ARITHMETIC and len(args) == 2 and not named and before == after:
+        if name in ARITHMETIC and len(args) == 2 and not named and before == after:
             return [
-                _affine(
-                    _ARITHMETIC[name], node.args, args, source, (*before, 1)[: max(len(before), 2)]
+                affine(
+                    ARITHMETIC[name], node.args, args, source, (*before, 1)[: max(len(before), 2)]
                 )
             ]
-        if name == "mean" and len(before) == 4 and _averages_pixels(args[1:], named):
+        if name == "mean" and len(before) == 4 and averages_pixels(args[1:], named):
             return [nn.AdaptiveAvgPool2d(1), *[nn.Flatten()] * (len(after) == 2)]
-        if name in _LAYERS and node.args[:1] == (source,):
-            return list(freeze(_LAYERS[name](*args[1:], **named)))
+        if name in LAYERS and node.args[:1] == (source,):
+            return list(freeze(LAYERS[name](*args[1:], **named)))
         raise InputError(f"the operation {name} has no known bound here")
-
-
-def _averages_pixels(args: Sequence[Any], named: dict[str, Any]) -> bool:
-    dims = named.get("dim", (*args, None)[0])
-    return isinstance(dims, Sequence) and {dim % 4 for dim in dims} == {2, 3}
-
-
-def _affine(
-    symbol: str,
-    nodes: Sequence[Any],
-    values: Sequence[Any],
-    source: fx.Node,
-    shape: tuple[int, ...],
-) -> nn.Module:
-    """Arithmetic with one number, or with one for each channel."""
-    leads = nodes[0] is source
-    if nodes[0] is nodes[1] or (symbol == "/" and not leads):
-        raise InputError(f"{symbol} has no known bound here")
-    given = torch.as_tensor(values[leads], dtype=torch.float64).broadcast_to(shape)
-    constant = given[0].reshape(shape[1], -1)[:, 0]
-    if not bool((given.movedim(1, -1) == constant).all()):
-        raise InputError(f"{symbol} needs one number, or one for each channel")
-    if symbol in "*/":
-        return layers.Affine(constant if symbol == "*" else 1 / constant)
-    sign = -1.0 if symbol == "-" else 1.0
-    return layers.Affine(1.0, sign * constant) if leads else layers.Affine(sign, constant)
-
-
-def _decisive(scores: Tensor, original: Tensor) -> list[Tensor]:
-    """The converted scores under each ending that conversion leaves off."""
-    endings = scores, scores.softmax(1), F.log_softmax(scores, 1), scores.sigmoid()
-    return [each.reshape(original.shape) for each in endings if each.numel() == original.numel()]
-
-
-@torch.inference_mode(False)  # inference tensors do not count their changes
-@torch.no_grad()
-def convert(module: nn.Module, x: Tensor) -> nn.Sequential:
-    """What `module` computes in eval mode on inputs shaped like the batch x, as known layers.
-
-    A last softmax or sigmoid is left off. The result is checked against the module on x.
-    """
-    name = type(module).__name__
-    for part in module.modules():
-        refuse_hooks(part)
-    module, x = copy.deepcopy(module).eval(), x[:_CHECKED]
-    like = next(module.parameters(), x)
-    # An odd batch size keeps the batch apart from the other dimensions.
-    x = torch.cat([x, torch.zeros(1, *x.shape[1:]).to(x)] * 3)[: max(len(x), 3) | 1].to(like.dtype)
-    try:
-        with torch.autocast(x.device.type, enabled=False):
-            original, fewer = module(x.clone()), module(x[:2].clone())
-            graph = _Graph(nn.Sequential(module), x)
-        network = freeze(nn.Sequential(*graph.between(graph.first, graph.last)))
-        endings = _decisive(run(network, x), original)
-    except torch.OutOfMemoryError:
-        raise
-    except (AssertionError, LookupError, RuntimeError, TypeError, ValueError) as error:
-        raise InputError(f"cannot convert {name}: {str(error).partition(chr(10))[0]}") from None
-    tolerance = _TOLERANCE * original.abs().max()
-    if fewer.shape != original[:2].shape or (fewer - original[:2]).abs().max() > tolerance:
-        raise InputError(
-            f"cannot convert {name}: a sample's scores depend on the rest of its batch"
-        )
-    if not any(bool(((each - original).abs() <= tolerance).all()) for each in endings):
-        raise InputError(f"cannot convert {name}: its traced layers give other scores than it does")
-    return network
