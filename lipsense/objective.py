@@ -7,6 +7,8 @@ from lipsense.errors import InputError
 from lipsense.reasoning.decision import Reasoner
 from lipsense.specification import Goal
 
+_MOST_RIVALS = 32  # the closest ones
+
 
 class Objective(nn.Module):
     """Margins through the reasoner and, where they differ, between the class sensors alone.
@@ -31,6 +33,10 @@ class Objective(nn.Module):
     def forward(self, labels: Tensor, logits: Tensor) -> Goal:
         slopes, offsets = self.reasoner.linearise(logits, self.weights)
         rows, rivals = torch.arange(len(labels), device=labels.device), self.rivals[labels]
+        if rivals.shape[1] > _MOST_RIVALS:  # a margin for every rival would take classes^2 memory
+            table = slopes[0] if self.reasoner.linear else slopes
+            scores = (logits.detach().to(table)[:, None] @ table.mT)[:, 0] + offsets
+            rivals = rivals.gather(1, scores.gather(1, rivals).topk(_MOST_RIVALS).indices)
         matrix = slopes[rows, labels, None] - slopes[rows[:, None], rivals]
         offset = offsets[rows, labels, None] - offsets[rows[:, None], rivals]
         scale = 2 / matrix.abs().sum(2).clamp_min(2)

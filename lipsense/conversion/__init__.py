@@ -1,16 +1,11 @@
 """Turns an ordinary module, with its own `forward`, into a sequence of known layers."""
 
 import copy
-import functools
-import operator
-from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, nn
 from torch.nn import functional as F
 
-from lipsense import layers
 from lipsense.conversion.graph import Graph
 from lipsense.errors import InputError
 from lipsense.network import freeze, refuse_hooks, run

@@ -242,3 +242,11 @@ def test_data_on_disk_trains_the_same_model_as_data_in_memory(folder, monkeypatc
     assert "x" not in vars(streamed.train)
     assert streamed.digest == held.digest
     assert torch.equal(one(held.test.x), other(held.test.x))
+
+
+def test_more_classes_than_rivals_in_the_loss():
+    y = torch.arange(600) % 60
+    x = 4 * torch.randn(60, 10)[y] + 0.3 * torch.randn(600, 10)
+    data = load_dataset(torch.utils.data.TensorDataset(x, y))
+    cert = lipsense.certify(lipsense.train(data, epochs=40), data.test.x, eps=0.1)
+    assert (cert.certified & (cert.prediction == data.test.y)).float().mean() > 0.9
