@@ -9,9 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from lipsense import bounds
+from lipsense.bounds.interval import propagate
 from lipsense.devices import clock
 from lipsense.errors import InputError
-from lipsense.layers import Smoothed
+from lipsense.layers import Regions, Smoothed
 from lipsense.model import Classifier, as_classifier
 from lipsense.reasoning.odds import Method
 from lipsense.search import Margins, holds, largest_radius
@@ -47,6 +48,19 @@ def default_certifier(model: Classifier, norm: str) -> str:
     return "interval" if norm == "linf" else "radius"
 
 
+def _refuse_probabilities(network: nn.Sequential, example: Tensor) -> None:
+    """A lone output and a sensor decide at 0. One that is a probability would always say yes."""
+    kinds = set(map(type, network.modules()))
+    if kinds & {nn.Hardtanh, nn.Sigmoid, nn.Tanh} and not kinds & {Regions, Smoothed}:
+        everywhere = torch.full_like(example, 1e30, dtype=torch.float64)
+        lower, upper = propagate(network, -everywhere, everywhere)
+        if bool(((lower > -1e-6) & (upper < 1 + 1e-6)).all()):
+            raise InputError(
+                "the network's outputs lie in [0, 1], and each must be a logit; "
+                "lipsense.convert drops a last sigmoid"
+            )
+
+
 def by_class(classes: Tensor, chosen: Tensor, size: int) -> Iterator[tuple[int, Tensor]]:
     """The chosen rows in batches of one class, because those share their matrix C."""
     for y in classes[chosen].unique().tolist():
@@ -71,6 +85,8 @@ class Sensing:
         x = x.clone() if x.is_inference() else x
         self.norm, self.certifier = norm, certifier or default_certifier(model, norm)
         example, logits = x[:1] if len(x) else x.new_zeros(1, *x.shape[1:]), model.logits(x)
+        if model.reasoner or logits.shape[1] == 1:
+            _refuse_probabilities(model.network, example)
         threat = norm, model.domain, checked_units(units, x)
         engines = [
             bounds.create(n, model.network, example, *threat) for n in self.certifier.split("+")

@@ -71,10 +71,6 @@ class Classifier(nn.Module):
             raise InputError(f"the class columns are not all among the {expected} outputs")
         if self.classes and len(self.classes) != (found := len(decided or ()) or max(expected, 2)):
             raise InputError(f"the model has {found} class scores for {len(self.classes)} classes")
-        if expected == 1 and not self.reasoner and _is_squashed(self.network):
-            raise InputError(
-                "a single output must be a logit; lipsense.convert drops a last Sigmoid"
-            )
         return logits
 
     def decide(self, logits: Tensor) -> Tensor:
@@ -153,16 +149,6 @@ class Classifier(nn.Module):
         """Refuse inputs about which a certificate would say nothing."""
         check_shape(x, self.input_shape, self.domain)
         check_range(x, self.domain)
-
-
-def _is_squashed(network: nn.Sequential) -> bool:
-    """Whether a Sigmoid comes after the last layer with weights, and so makes a probability."""
-    kinds = [
-        layer
-        for layer in network.modules()
-        if type(layer) is nn.Sigmoid or hasattr(layer, "weight")
-    ]
-    return bool(kinds) and type(kinds[-1]) is nn.Sigmoid
 
 
 def check_shape(x: Tensor, shape: tuple[int, ...] | None, domain: Domain) -> None:

@@ -1,6 +1,7 @@
 """Certifiers and the attack, through `lipsense.certify` and `lipsense.pgd`."""
 
 import functools
+import math
 
 import torch
 
@@ -16,6 +17,17 @@ _BUDGETS = {"linf": 0.1, "l2": 0.5}
 _ATTACK_STEPS = 20
 
 
+class _Single(torch.nn.Module):
+    """In the weights' own dtype, as our attack runs it."""
+
+    def __init__(self, model: Classifier) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.model.surrogate(x, math.inf)
+
+
 def _against_forward(name: str, model: Classifier, samples: Split, device: torch.device) -> Rows:
     rows, norm = [], model.settings["norm"]
     for batch in 1, 256, 4096, 10_000:
@@ -25,7 +37,7 @@ def _against_forward(name: str, model: Classifier, samples: Split, device: torch
         for certifier in "radius", "interval":
             job = functools.partial(certify, model, x, norm, 0.1, certifier=certifier, search=False)
             row[f"{certifier} / forward"] = median_seconds(job, device) / plain
-        rows.append(row | {"peak MB": peak_megabytes(job, device)})
+        rows.append(row | {"interval's peak MB": peak_megabytes(job, device)})
     return rows
 
 
@@ -48,7 +60,7 @@ def _against_foolbox(name: str, model: Classifier, samples: Split, device: torch
     row = {"model": name, "lipsense": median_seconds(job, device)}
     if foolbox := peer("foolbox"):
         attack = foolbox.attacks.LinfPGD(steps=_ATTACK_STEPS)
-        wrapped = foolbox.PyTorchModel(model, bounds=(0, 1), device=device)
+        wrapped = foolbox.PyTorchModel(_Single(model).eval(), bounds=(0, 1), device=device)
         row["Foolbox"] = median_seconds(lambda: attack(wrapped, x, y, epsilons=1e-5), device)
     return [row | {"peak MB": peak_megabytes(job, device)}]
 
@@ -66,7 +78,7 @@ def tables(device: torch.device) -> Tables:
         },
     }
     rows = [r for pair in models.items() for r in _against_forward(*pair, samples, device)]
-    yield "Certifying at eps with reasoning, against the sensors' forward pass", rows
+    yield "Certifying at eps with reasoning, against the sensors' forward pass as certified", rows
     rows = [r for n in _BUDGETS for r in _against_lirpa(models[f"groupsort {n}"], samples, device)]
     yield "Milliseconds an image on one groupsort model", rows
     rows = [r for pair in models.items() for r in _against_foolbox(*pair, samples, device)]

@@ -39,8 +39,8 @@ def _by_squaring(x: Tensor, w: Tensor, p: float) -> Tensor:
     if math.isinf(p):
         return _largest_gap(x, w)
     size = (x[:, None] - w).abs()
-    top = size.amax(2)
-    ratio = size * top.reciprocal()[..., None]
+    top = size.amax(2) if p > 16 else 1  # as in our kernel, low powers need no scaling
+    ratio = size * top.reciprocal()[..., None] if isinstance(top, Tensor) else size
     for _ in range(int(math.log2(p))):
         ratio = ratio * ratio
     return top * ratio.sum(2) ** (1 / p)
@@ -159,7 +159,10 @@ def _sorting(shape: Sequence[int], device: torch.device) -> Rows:
         return torch.stack([one.maximum(other), one.minimum(other)], 2).flatten(1)
 
     def fours(x: Tensor) -> Tensor:
-        return x.unflatten(1, (-1, 4)).sort(2, descending=True).values.flatten(1)
+        values = list(x.unflatten(1, (-1, 4)).unbind(2))
+        for i, j in (0, 1), (2, 3), (0, 2), (1, 3), (1, 2):
+            values[i], values[j] = values[i].maximum(values[j]), values[i].minimum(values[j])
+        return torch.stack(values, 2).flatten(1)
 
     x = torch.randn(shape[0], 4 * -(-shape[2] // 4), device=device, requires_grad=True)
 

@@ -47,7 +47,8 @@ def _largest(tensor: Tensor | None) -> float:
 def _remembered(layer: nn.Linear | nn.Conv2d, x: Tensor, outputs: int) -> Gain:
     """Eigenvalues cost more than a forward pass. The key is the weights' content, and never their
     identity, so no way of changing them can leave a stale constant."""
-    content = hashlib.sha256(repr((settings_of(layer), x.shape, layer.weight.dtype)).encode())
+    forms = [(name, tensor.shape, tensor.dtype) for name, tensor in layer.named_parameters()]
+    content = hashlib.sha256(repr((settings_of(layer), forms, x.shape, outputs)).encode())
     for tensor in layer.parameters():
         content.update(tensor.detach().cpu().reshape(-1).view(torch.uint8).numpy().data)
     if (found := _KNOWN.get(key := content.digest())) is None:

@@ -71,3 +71,10 @@ def test_high_powers_leave_denormals_on():
     lk.distance(x, x[:5] * 2, 256).sum().backward()
     tiny = torch.full((40, 200), 1e-40)
     assert (lk.distance(tiny * 3, tiny.repeat(9, 1)) > 0).all()
+
+
+@pytest.mark.parametrize("p", [2, 8, 64])
+def test_a_gap_whose_reciprocal_is_denormal(p):
+    x = torch.tensor([[9e37, 0]], requires_grad=True)
+    (y := lk.distance(x, torch.zeros(1, 2), p)).backward()
+    assert (y.item(), x.grad[0, 0].item()) == pytest.approx((9e37, 1), rel=1e-4)

@@ -101,3 +101,11 @@ def test_a_weight_that_changes_behind_torchs_back_changes_its_constant():
     ((_, before),) = layer_constants(layer, x, "l2")
     layer.weight.data.numpy()[:] *= 2
     assert layer_constants(layer, x, "l2")[0][1] == pytest.approx(2 * before)
+
+
+def test_the_same_bytes_in_another_shape_have_another_constant():
+    layer, found = nn.Conv2d(1, 1, 1, bias=False), []
+    for shape in (4, 1, 1, 1), (1, 1, 2, 2):
+        layer.weight = nn.Parameter(torch.ones(shape))
+        found.append(constant(layer, (1, 2, 2), "linf"))
+    assert found == [1, 4]

@@ -88,6 +88,9 @@ def test_a_single_probability_decides_at_one_half():
     net, x = nn.Sequential(nn.Linear(3, 1), nn.Sigmoid()), 5 * torch.randn(30, 3)
     with pytest.raises(InputError, match="must be a logit"):
         lipsense.certify(net, x)
+    reasoner = lipsense.Reasoner(lipsense.KnowledgeBase.parse("a\nb\na <=> !b.", ["b"]), "ab")
+    with pytest.raises(InputError, match="must be a logit"):
+        lipsense.certify(Classifier(net, reasoner), x)
     found = lipsense.certify(lipsense.convert(net, x), x)
     assert torch.equal(found.prediction.bool(), net(x)[:, 0] > 0.5)
 
@@ -115,6 +118,8 @@ def test_a_binary_model_decides_at_zero_however_it_ends(ending):
     ("ending", "cause"),
     [
         (lambda z: z.sigmoid().clamp(0.01, 0.99), "must be a logit"),
+        (lambda z: (z.tanh() + 1) / 2, "must be a logit"),
+        (lambda z: F.relu6(z + 3) / 6, "must be a logit"),
         (lambda z: z - 1 / z.size(0), "rest of its batch"),
     ],
 )

@@ -64,7 +64,10 @@ def _norm(x: Array, panel: Array, kept: Array, b: int, levels: int, guess: Any) 
         return quick
     top = _largest(x, panel, kept, b)
     unit = t.larger(top, t.full(TINY))
+    # The reciprocal of a huge unit is denormal, and must survive.
+    mode = swap_flushing(FLUSH_TO_ZERO if t.all_less(unit, t.full(1 / TINY)) else 0)
     norm = unit * _root(_powers(x, panel, kept, b, levels, t.full(1.0) / unit), levels)
+    swap_flushing(mode)
     norm = t.if_less(top, infinity, t.if_less(top, t.full(TINY), top, norm), top)
     return t.if_less(least, total, t.if_less(total, infinity, quick, norm), norm)
 
