@@ -96,11 +96,11 @@ def test_sizes_that_are_numpy_integers(tmp_path):
     assert lipsense.load(tmp_path / "m")(torch.rand(1, 4)).shape == (1, 3)
 
 
-@pytest.mark.parametrize(("eps", "least"), [(0.1, 0.96), (0.3, 0.90)])
-def test_the_committed_format_1_checkpoints_still_certify(digits, eps, least):
+@pytest.mark.parametrize(("name", "least"), [("dist-0.1", 0.96), ("0.1", 0.97), ("0.3", 0.92)])
+def test_the_committed_format_1_checkpoints_still_certify(digits, name, least):
     """These digits were among their training images, so this checks the files, not the figures."""
     folder = Path(__file__).parents[2] / "experiments" / "checkpoints"
-    model = lipsense.load(folder / f"mnist-linf-{eps}.safetensors")
-    cert = lipsense.certify(model, digits.test.x, "linf", eps, search=False)
+    model = lipsense.load(folder / f"mnist-linf-{name}.safetensors")
+    cert = lipsense.certify(model, digits.test.x, "linf", model.settings["eps"], search=False)
     assert (cert.certifier, cert.reasoning) == ("interval", "exact")
     assert (cert.certified & (cert.prediction == digits.test.y)).float().mean() > least
