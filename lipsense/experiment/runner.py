@@ -11,7 +11,7 @@ import torch
 
 from lipsense import backends, storage, team, training
 from lipsense.backends.regional import Grid
-from lipsense.certification import Sensing, default_certifier
+from lipsense.certification import certify, default_certifier
 from lipsense.data import Dataset, load_dataset
 from lipsense.devices import choose_device
 from lipsense.errors import InputError
@@ -196,14 +196,16 @@ class Experiment:
 
     @torch.no_grad()
     def _check(self, name: str) -> None:
-        """Try each certifier on the untrained model."""
+        """Try each certifier on the untrained model. That loads its kernels before any timing."""
         example = self.test[:1].x.to(self.device)
         try:
             model = self.loaded or training.assemble(*self._backend(name, self.settings.eps[0]), 2)
             if (found := model(example).shape[1]) != len(self.data.classes):
                 raise InputError(f"it has {found} classes, and the data {len(self.data.classes)}")
             for certifier in self.settings.certifier or [default_certifier(model, self.norm)]:
-                Sensing(model, example[:0], self.norm, certifier, self.units)
+                certify(
+                    model, example, self.norm, certifier=certifier, units=self.units, search=False
+                )
         except InputError as error:
             raise InputError(f"{name}: {error}") from None
 
