@@ -12,7 +12,8 @@ from lipsense.errors import InputError
 
 
 def _parameter(values: Tensor) -> nn.Parameter:
-    values = values.detach().contiguous()
+    # With one input channel, channels-last strides count as contiguous, yet sum in another order.
+    values = values.detach().contiguous().view(-1).view(values.shape)
     return nn.Parameter(values.clone() if values.is_inference() else values)
 
 
