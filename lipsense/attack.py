@@ -36,29 +36,32 @@ def _descend(
     steps: int,
 ) -> tuple[Tensor, Tensor]:
     """One run. Returns the last points, and which of them the real model gets wrong."""
-    points, velocity = start.clone(), torch.zeros_like(start)
+    points, point, velocity = start.clone(), start, torch.zeros_like(start)
     rows, fooled = torch.arange(len(x), device=x.device), torch.zeros_like(y, dtype=torch.bool)
+    project = ball.projector(x, eps)
     for step in range(steps):
         with torch.enable_grad():
-            point = points[rows].requires_grad_()
-            scores = model.surrogate(point, _POWERS[step * len(_POWERS) // steps])
+            leaf = point.detach().requires_grad_()
+            scores = model.surrogate(leaf, _POWERS[step * len(_POWERS) // steps])
             own = y[rows, None]
             rivals = scores.scatter(1, own, -torch.inf) - scores.gather(1, own)
             gain = rivals.amax(1) if target is None else rivals.gather(1, target[rows, None])
-            gradient = torch.autograd.grad(gain.sum(), point)[0].nan_to_num()
-        if len(suspects := rows[rivals.amax(1) >= 0]):
-            fooled[suspects] = model(points[suspects]).argmax(1) != y[suspects]
-            rows, gradient = rows[~fooled[rows]], gradient[~fooled[rows]]
-        if not len(rows):
-            return points, fooled
+            gradient = torch.autograd.grad(gain.sum(), leaf)[0].nan_to_num()
+        if (suspect := rivals.amax(1) >= 0).any():
+            fooled[rows[suspect]] = model(point[suspect]).argmax(1) != y[rows[suspect]]
+        if (done := fooled[rows]).any():
+            points[rows[done]] = point[done]
+            rows, point, velocity, gradient = (t[~done] for t in (rows, point, velocity, gradient))
+            if not len(rows):
+                return points, fooled
+            project = ball.projector(x[rows], eps[rows])
         if ball.domain:  # pushing against the domain's edge would waste an l2 budget
             low, high = ball.domain
-            gradient = gradient * torch.where(gradient > 0, points[rows] < high, points[rows] > low)
-        velocity[rows] = _MOMENTUM * velocity[rows] + _SPHERE.steepest(gradient)
+            gradient *= ((gradient > 0) & (point < high)) | ((gradient < 0) & (point > low))
+        velocity.mul_(_MOMENTUM).add_(_SPHERE.steepest(gradient))
         length = eps[rows].to(x.dtype) * (0.02 + (1 + math.cos(math.pi * step / steps)) / 2)
-        moved = points[rows] + per_sample(length, x) * ball.steepest(velocity[rows])
-        points[rows] = ball.project(moved, x[rows], eps[rows])
-    fooled[rows] = model(points[rows]).argmax(1) != y[rows]
+        point = project(point.addcmul(per_sample(length, x), ball.steepest(velocity)))
+    points[rows], fooled[rows] = point, model(point).argmax(1) != y[rows]
     return points, fooled
 
 

@@ -19,6 +19,14 @@ from lipsense.specification import LogitBounds
 from lipsense.threat import Domain
 
 CHUNK = 500  # samples in one pass through the network
+_CONVOLVED = 100_000  # input values in one pass; float64 convolutions unfold a whole batch
+
+
+def chunk_size(network: nn.Module, x: Tensor) -> int:
+    """How many samples like those of x pass through the network at once."""
+    if x.is_cpu and any(isinstance(layer, nn.Conv2d) for layer in network.modules()):
+        return max(1, min(CHUNK, _CONVOLVED // max(1, math.prod(x.shape[1:]))))
+    return CHUNK
 
 
 class Classifier(nn.Module):
@@ -62,7 +70,8 @@ class Classifier(nn.Module):
     def logits(self, x: Tensor) -> Tensor:
         """The sensors' outputs, as float64 [batch, sensors]."""
         check_shape(x, self.input_shape, self.domain)
-        logits = torch.cat([run(self.network, part) for part in x.split(CHUNK)]).double()
+        parts = x.split(chunk_size(self.network, x))
+        logits = torch.cat([run(self.network, part) for part in parts]).double()
         expected = len(self.reasoner.kb.sensors) if self.reasoner else logits.shape[-1]
         if logits.shape != (len(x), expected):
             raise InputError(f"the network gives {list(logits.shape)}, not {[len(x), expected]}")

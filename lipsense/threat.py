@@ -1,7 +1,8 @@
 """The set of inputs that an attacker may choose from."""
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -67,6 +68,11 @@ class Ball:
     norm: str
     domain: Domain = None
 
+    @property
+    def is_box(self) -> bool:
+        """Whether each entry moves on its own, and as far as any other."""
+        return type(self) is Ball and self.norm == "linf"
+
     def lengths(self, delta: Tensor) -> Tensor:
         """For each entry, the length that the budget limits. It broadcasts over `delta`."""
         if self.norm == "linf":
@@ -75,6 +81,8 @@ class Ball:
 
     def steepest(self, direction: Tensor) -> Tensor:
         """The step of length 1 that goes furthest along `direction`."""
+        if self.is_box:
+            return direction.sign()
         top = per_sample(direction.detach().flatten(1).abs().amax(1), direction)
         direction = direction / top.where(top > 0, 1)  # the squares of tiny entries would underflow
         lengths = self.lengths(direction)
@@ -93,6 +101,14 @@ class Ball:
         rounded = (centre + delta).to(x.dtype)
         overshot = (rounded.double() - centre).abs() > delta.abs()
         return clip(rounded.nextafter(x).where(overshot, rounded), self.domain)
+
+    def projector(self, x: Tensor, eps: Tensor) -> Callable[[Tensor], Tensor]:
+        """`project` for many points around one x."""
+        if not self.is_box:
+            return functools.partial(self.project, x=x, eps=eps)
+        reach = 2 * per_sample(eps, x)
+        low, high = (self.project(x.double() + way * reach, x, eps) for way in (-1, 1))
+        return lambda point: point.clamp(low, high)
 
 
 @dataclass(frozen=True, kw_only=True)

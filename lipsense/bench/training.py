@@ -1,6 +1,7 @@
 """Training steps, through the real loop."""
 
 import functools
+from dataclasses import replace
 from typing import ClassVar
 
 import torch
@@ -29,9 +30,11 @@ class _Bench:
         return training.task_for(self.data, self.reasoner, norm, 0.1, preset)
 
     def rate(self, backend: backends.Backend, seconds: float = _SECONDS) -> float:
-        """Samples a second, over a whole schedule."""
+        """Samples a second over a whole schedule, without the statistics that end it."""
+        backend.finish = lambda x: nn.Flatten()  # type: ignore[method-assign]
         model = training.train(backend.to(self.device), self.data, self.reasoner, seconds=seconds)
-        return model.settings["epochs"] * len(self.data.train) / seconds
+        self.seconds = model.settings["train_seconds"]
+        return model.settings["epochs"] * len(self.data.train) / self.seconds
 
     def row(self, backend: backends.Backend) -> dict[str, float | None]:
         self.rate(backend, 0.2)  # compiles
@@ -54,7 +57,7 @@ class _Bench:
             self.rate(backend, 2 * _SECONDS)
         ours = [e for e in profile.key_averages() if "lipkernels" in e.key]
         field = "self_device_time_total" if self.device.type == "cuda" else "self_cpu_time_total"
-        inside = sum(getattr(event, field) for event in ours) / 1e6 / (2 * _SECONDS)
+        inside = sum(getattr(event, field) for event in ours) / 1e6 / self.seconds
         return [row | {"% outside the kernels": 100 * (1 - inside)}]
 
     def orthogonal(self) -> Rows:
@@ -66,7 +69,7 @@ class _Bench:
                 if isinstance(layer, layers.OrthogonalLinear | layers.GroupSort):
                     theirs.network[index] = _as_torchlip(torchlip, layer)
             if torchlip:
-                theirs.finish = lambda x, ours=ours: ours.network  # type: ignore[method-assign,misc]
+                theirs.recipe = replace(theirs.recipe, learning_rate=1e-3)  # ours makes it diverge
                 found = self.row(theirs)
                 row |= {"deel-torchlip": found["samples a second"], "its peak MB": found["peak MB"]}
                 row["speed-up"] = row["samples a second"] / row["deel-torchlip"]  # type: ignore[operator]

@@ -7,6 +7,7 @@ import lipkernels
 from lipsense import layers
 from lipsense.bounds.base import Certifier
 from lipsense.errors import InputError
+from lipsense.model import chunk_size
 from lipsense.network import LOSSLESS, apply_linear, run_layer
 from lipsense.specification import ROUNDOFF, Box, LogitBounds
 from lipsense.threat import enclosing_box
@@ -17,12 +18,12 @@ _AVERAGES = nn.AvgPool2d, nn.AdaptiveAvgPool2d, layers.Summaries
 def _linear(layer: nn.Linear | nn.Conv2d, lower: Tensor, upper: Tensor) -> tuple[Tensor, Tensor]:
     weight = layer.weight.double()
     rounding = 2 * (weight[0].numel() + 4) * ROUNDOFF  # of the model's sums, and of these
-    centre, reach = (lower.double() + upper) / 2, (upper.double() - lower) / 2
-    reach = reach + rounding * (centre.abs() + reach)
+    centre, reach = (lower.double() + upper).mul_(0.5), (upper.double() - lower).mul_(0.5)
+    reach.add_(centre.abs().add_(reach), alpha=rounding)
     bias = weight.new_zeros(len(weight)) if layer.bias is None else layer.bias.double()
     centre = apply_linear(layer, centre, weight, bias)
     reach = apply_linear(layer, reach, weight.abs(), rounding * bias.abs() + 1e-300)
-    return centre - reach, centre + reach
+    return centre - reach, centre.add_(reach)
 
 
 def propagate(layer: nn.Module, lower: Tensor, upper: Tensor) -> tuple[Tensor, Tensor]:
@@ -76,7 +77,7 @@ class Interval(Certifier):
     around the ball."""
 
     def set_up(self, example: Tensor) -> None:
-        network = self.network
+        network, self.batch_size = self.network, chunk_size(self.network, example)
         self.head = network[-1] if len(network) and isinstance(network[-1], nn.Linear) else None
         self.body = network if self.head is None else network[:-1]
         if any(isinstance(layer, layers.Smoothed) for layer in network.modules()):

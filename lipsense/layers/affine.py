@@ -34,4 +34,4 @@ class Affine(nn.Module):
         if len(self.scale) not in (1, x.shape[1]):  # broadcasting would copy channels, and stretch
             raise InputError(f"Affine has {len(self.scale)} channels, and its input {x.shape[1]}")
         shape = -1, *[1] * (x.ndim - 2)
-        return x * self.scale.to(x.dtype).view(shape) + self.shift.to(x.dtype).view(shape)
+        return (x * self.scale.to(x.dtype).view(shape)).add_(self.shift.to(x.dtype).view(shape))
