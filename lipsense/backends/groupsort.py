@@ -53,12 +53,17 @@ class GroupSortNet(Backend):
         spread = task.std * (math.sqrt(math.prod(shape)) if is_l2 else 1)
         self.temperature = max(temperature * task.eps, spread / 200)
 
+    def _constants(self, matrix: Tensor) -> Tensor:
+        """The dual norm of each margin's row of the last layer."""
+        head, is_l2 = self.network[-1].get_parameter("weight"), self.task.norm == "l2"
+        if is_l2 and len(head) < head.shape[1]:
+            return (matrix @ (head @ head.T) * matrix).sum(2).clamp_min(1e-18).sqrt()
+        return (matrix @ head).norm(2 if is_l2 else 1, dim=2)
+
     def loss(self, x: Tensor, goal_at: GoalAt, progress: float) -> Tensor:
         logits = self.network(x)
         goal = goal_at(logits)
-        rows = goal.matrix @ self.network[-1].get_parameter("weight")
-        constants = rows.norm(2 if self.task.norm == "l2" else 1, dim=2) / self.task.std
-        radii = goal.margins(logits) / (constants + 1e-9)
+        radii = goal.margins(logits) / (self._constants(goal.matrix) / self.task.std + 1e-9)
         # A rival that is already close is charged less, so hopeless samples do not rule the loss.
         charge = radii.detach().clamp(0, self.task.eps) * (self.aim * min(progress / 0.3, 1))
         return goal.cross_entropy((radii - charge) / self.temperature)

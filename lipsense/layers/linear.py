@@ -4,6 +4,8 @@
 weights afresh, so they do not rely on a constraint having been met exactly.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -23,13 +25,32 @@ def filled(layer: nn.Linear | nn.Conv2d, weight: Tensor, bias: Tensor | None) ->
     return layer
 
 
+class _OrthonormalRows(torch.autograd.Function):
+    """Q of W = L Q, by Cholesky factorisation of the Gram. Its gradient has a short closed form."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor) -> Tensor:
+        gram = weight @ weight.T
+        gram.diagonal().mul_(1 + 1e-4).add_(1e-12)  # keeps it definite
+        factor = torch.linalg.cholesky(gram)
+        rows = torch.linalg.solve_triangular(factor.T, weight.T, upper=True, left=False).T
+        ctx.save_for_backward(factor, rows)
+        return rows
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        factor, rows = ctx.saved_tensors
+        overlap = grad @ rows.T
+        pull = grad.addmm(overlap.tril() + overlap.tril(-1).T, rows, alpha=-1)
+        return torch.linalg.solve_triangular(factor, pull.T, upper=False, left=False).T
+
+
 def _orthogonal(weight: Tensor) -> Tensor:
-    """Orthonormal rows or columns, whichever are fewer, by Cholesky factorisation of the Gram."""
+    """Orthonormal rows or columns, whichever are fewer."""
     if weight.shape[0] > weight.shape[1]:
         return _orthogonal(weight.T).T
-    gram = weight @ weight.T
-    gram = gram + torch.diag(gram.diagonal().detach() * 1e-4 + 1e-12)  # keeps it definite
-    return torch.linalg.solve_triangular(torch.linalg.cholesky(gram), weight, upper=False)
+    return _OrthonormalRows.apply(weight)
 
 
 class ConstrainedLinear(nn.Module):

@@ -109,3 +109,16 @@ def test_the_same_bytes_in_another_shape_have_another_constant():
         layer.weight = nn.Parameter(torch.ones(shape))
         found.append(constant(layer, (1, 2, 2), "linf"))
     assert found == [1, 4]
+
+
+@pytest.mark.parametrize("shape", [(9, 14), (14, 9), (6, 6)])
+def test_the_orthogonal_gradient_is_that_of_a_qr_factorisation(shape):
+    layer = layers.OrthogonalLinear(*shape).double()
+    weight = layer.weight
+    weight.data += 0.1 * torch.randn_like(weight)
+    tall = weight.shape[0] > weight.shape[1]
+    q, r = torch.linalg.qr(weight if tall else weight.T)
+    expected = q * r.diagonal().sign() if tall else (q * r.diagonal().sign()).T
+    pull = torch.randn_like(weight)
+    pair = (torch.autograd.grad(matrix, weight, pull)[0] for matrix in (layer.matrix(), expected))
+    torch.testing.assert_close(*pair, atol=5e-3, rtol=0)

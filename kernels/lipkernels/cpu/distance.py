@@ -20,7 +20,7 @@ _LEAST_TOTAL = 2.0**-80  # above it, the terms that were flushed to zero do not 
 
 
 @helper
-def _largest(x: Array, panel: Array, kept: Array, b: int) -> Any:
+def _largest(x: Array, panel: Array, kept: Array | range, b: int) -> Any:
     top = t.full(0.0)
     for i in kept:
         top = t.larger(top, t.magnitude(t.column(x, b, i) - t.row(panel, i)))
@@ -108,7 +108,7 @@ def _forward_share(
         if levels:
             t.store(y, b, j, _norm(x, panel, kept[:count], b, levels, guess))
         else:
-            t.store(y, b, j, _largest(x, panel, kept[:count], b))
+            t.store(y, b, j, _largest(x, panel, range(len(panel)), b))
     swap_flushing(mode)
 
 
@@ -188,10 +188,10 @@ def _interval_tile(
 ) -> None:
     near, far = t.full(0.0), t.full(-0.0)
     for i in range(len(panel)):
-        above = t.column(lower, b, i) - t.row(panel, i)
-        below = t.row(panel, i) - t.column(upper, b, i)
-        near = t.larger(near, t.larger(above, below))
-        far = t.most_negative(far, t.most_negative(above, below))
+        gap = t.column(lower, b, i) - t.row(panel, i)
+        near, far = t.settled(t.larger(near, gap)), t.settled(t.most_negative(far, gap))
+        gap = t.row(panel, i) - t.column(upper, b, i)
+        near, far = t.settled(t.larger(near, gap)), t.settled(t.most_negative(far, gap))
     # A NaN lands in `near` or in `far` according to its sign bit: give it to both.
     far = t.larger(t.magnitude(far), near)
     t.store(low, b, j, t.if_less(t.full(-1.0), far, near, far))

@@ -16,7 +16,9 @@ from numba.core import cgutils
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic, models, overload, register_model
 
-_AVX512 = "+avx512f" in cpu_target.target_context.codegen().magic_tuple()[2]
+_FEATURES = cpu_target.target_context.codegen().magic_tuple()[2]
+_AVX512 = "+avx512f" in _FEATURES
+_AVX2 = "+avx2" in _FEATURES and not _AVX512
 WIDTH = 16 if _AVX512 else 8  # floats in one vector
 ROWS = 4
 LANES = 32 if _AVX512 else 8  # three live tiles must fit the register file
@@ -263,6 +265,18 @@ def all_less(_: Any, a: Any, b: Any) -> Any:
         return _call(builder, f"llvm.vector.reduce.and.v{WIDTH}i1", ir.IntType(1), less)
 
     return types.boolean(a, b), generate
+
+
+@intrinsic
+def settled(_: Any, tile: Any) -> Any:
+    """The same tile, finished before what follows. With 16 registers, the compiler's regrouping
+    of a long chain of maxima would spill."""
+
+    def emit(builder: Any, vector: Any) -> Any:
+        kind = ir.FunctionType(_FLOATS, [_FLOATS])
+        return builder.asm(kind, "", "=x,0", [vector], True) if _AVX2 else vector
+
+    return _tile(tile), _lanewise(emit)
 
 
 def _define_operator(function: Callable[..., Any], instruction: str) -> None:
