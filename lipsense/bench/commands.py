@@ -26,7 +26,7 @@ main()"""
 
 def _write_files(folder: Path, data: Dataset) -> None:
     pixels, labels = data.test.x[:, 0].mul(255).round().byte().numpy(), data.test.y.numpy()
-    for count in 1, 10_000, 100_000:
+    for count in 1, 1000, 10_000, 100_000:
         rows = np.arange(count) % len(pixels)
         np.savez(folder / f"{count}.npz", x=pixels[rows], y=labels[rows])
     for index, (image, label) in enumerate(zip(pixels, labels, strict=True)):
@@ -86,8 +86,9 @@ def tables(device: torch.device) -> Tables:
     with tempfile.TemporaryDirectory() as name:
         _write_files(folder := Path(name), data)
         yield "Reading 1,000 PNG files, 100,000 images and 50,000 rows of 30", _loading(folder)
-        storage.save(train(data, epochs=30, device=str(device)), folder / "model")
+        model = train(data, backend="groupsort", norm="l2", epochs=30, device=str(device))
+        storage.save(model, folder / "model")
         options = f"--reasoning exact --device {device}"
         lines = ["--help", "train --help", f"predict model 1.npz --device {device}"]
-        lines += [f"certify model {count}.npz {options}" for count in (10_000, 100_000)]
-        yield "Whole commands", [_command(folder, line) for line in lines]
+        lines += [f"certify model {count}.npz {options}" for count in (1000, 10_000, 100_000)]
+        yield "Whole commands, on a groupsort model in l2", [_command(folder, line) for line in lines]

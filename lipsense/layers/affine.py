@@ -10,6 +10,11 @@ from lipsense.errors import InputError
 Values = float | Sequence[float] | Tensor
 
 
+def _floating(values: Values) -> Tensor:
+    tensor = torch.as_tensor(values).detach()
+    return tensor if tensor.is_floating_point() else tensor * 1.0
+
+
 class Affine(nn.Module):
     """y = x * scale + shift. Each is one number, or one for each channel (dimension 1) of x."""
 
@@ -18,7 +23,7 @@ class Affine(nn.Module):
 
     def __init__(self, scale: Values = 1.0, shift: Values = 0.0) -> None:
         super().__init__()
-        pair = torch.broadcast_tensors(*(torch.as_tensor(v).detach() * 1.0 for v in (scale, shift)))
+        pair = torch.broadcast_tensors(*(_floating(v) for v in (scale, shift)))
         if pair[0].ndim > 1:
             raise InputError("Affine takes numbers, or vectors with one entry a channel")
         self.register_buffer("scale", pair[0].reshape(-1).clone())

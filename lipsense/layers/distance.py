@@ -23,7 +23,9 @@ class LinfDistance(nn.Module):
     def __init__(self, in_features: int, out_features: int) -> None:
         super().__init__()
         self.in_features, self.out_features, self.p = in_features, out_features, math.inf
-        self.weight = nn.Parameter(torch.randn(out_features, in_features))
+        weight = torch.empty(out_features, in_features)
+        # Drawing numbers on the meta device, where files are loaded, imports torch's compiler.
+        self.weight = nn.Parameter(weight if weight.is_meta else weight.normal_())
         self.register_buffer("bias", torch.zeros(out_features))
 
     def forward(self, x: Tensor) -> Tensor:
