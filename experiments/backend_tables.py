@@ -11,8 +11,8 @@ from pathlib import Path
 from lipsense.cli import plain_errors
 from lipsense.experiment.settings import Settings, count, positive
 
-BACKENDS = "linf-dist sortnet groupsort cnn-ibp cnn-crown-ibp cnn-cap cnn-smoothing".split()  # noqa: SIM905
-SLOW = {"cnn-cap", "cnn-smoothing"}
+SLOW = "cnn-cap", "cnn-smoothing"
+BACKENDS = "linf-dist", "sortnet", "groupsort", "interval-net", "cnn-ibp", "cnn-crown-ibp", *SLOW
 
 
 def main() -> None:

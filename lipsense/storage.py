@@ -114,7 +114,7 @@ def _build(descriptions: list[Any], tensors: Tensors, prefix: str) -> nn.Sequent
         for part in NESTED.get(kind, ()):
             arguments[part] = _build(description[part], tensors, f"{name}{part}.")
         if kind is layers.Affine:
-            arguments["scale"] = torch.empty(tensors[f"{name}scale"].shape)
+            arguments["scale"] = arguments["shift"] = torch.empty(tensors[f"{name}scale"].shape)
         elif kind in (nn.Linear, nn.Conv2d):
             arguments["bias"] = f"{name}bias" in tensors
         network.append(kind(**arguments))
