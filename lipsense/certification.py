@@ -14,6 +14,7 @@ from lipsense.devices import clock
 from lipsense.errors import InputError
 from lipsense.layers import Regions, Smoothed
 from lipsense.model import Classifier, as_classifier
+from lipsense.network import freeze, run
 from lipsense.reasoning.odds import Method
 from lipsense.search import Margins, holds, largest_radius
 from lipsense.threat import check_budget, checked_units
@@ -49,9 +50,7 @@ def default_certifier(model: Classifier, norm: str) -> str:
 
 
 def _refuse_probabilities(network: nn.Sequential, example: Tensor) -> None:
-    """A lone output and a sensor decide at 0. One that is a probability would always say yes."""
-    kinds = set(map(type, network.modules()))
-    if kinds & {nn.Hardtanh, nn.Sigmoid, nn.Tanh} and not kinds & {Regions, Smoothed}:
+    if not set(map(type, network.modules())) & {Regions, Smoothed}:
         everywhere = torch.full_like(example, 1e30, dtype=torch.float64)
         lower, upper = propagate(network, -everywhere, everywhere)
         if bool(((lower > -1e-6) & (upper < 1 + 1e-6)).all()):
@@ -59,6 +58,20 @@ def _refuse_probabilities(network: nn.Sequential, example: Tensor) -> None:
                 "the network's outputs lie in [0, 1], and each must be a logit; "
                 "lipsense.convert drops a last sigmoid"
             )
+    elif isinstance(first := network[0], Regions):
+        for part, crop in zip(first.networks, first.crops(example), strict=True):
+            _refuse_probabilities(freeze(part), crop)
+    elif isinstance(last := network[-1], Smoothed):
+        _refuse_probabilities(freeze(last.base), run(network[:-1], example))
+
+
+def check_logits(model: Classifier, example: Tensor) -> None:
+    """A lone output, a sensor and a smoothed vote decide at 0, where a probability says yes."""
+    kinds = set(map(type, model.network.modules()))
+    if kinds & {nn.Hardtanh, nn.Sigmoid, nn.Tanh} and (
+        Smoothed in kinds or model.reasoner or model.logits(example).shape[1] == 1
+    ):
+        _refuse_probabilities(model.network, example)
 
 
 def by_class(classes: Tensor, chosen: Tensor, size: int) -> Iterator[tuple[int, Tensor]]:
@@ -85,8 +98,7 @@ class Sensing:
         x = x.clone() if x.is_inference() else x
         self.norm, self.certifier = norm, certifier or default_certifier(model, norm)
         example, logits = x[:1] if len(x) else x.new_zeros(1, *x.shape[1:]), model.logits(x)
-        if model.reasoner or logits.shape[1] == 1:
-            _refuse_probabilities(model.network, example)
+        check_logits(model, example)
         threat = norm, model.domain, checked_units(units, x)
         engines = [
             bounds.create(n, model.network, example, *threat) for n in self.certifier.split("+")

@@ -110,7 +110,9 @@ def _predict(parser: Parser, argv: Arguments) -> None:
     add("--certifier", type=str.lower, metavar="NAME", help="default: the model's own")
     add("--csv", action="store_true", help="print CSV with every digit, in place of Markdown")
     kept = {"norm", "budgets", "rules", "weights", "ignore", "size", "domain", "device"}
-    add_options(parser, Settings, [f.name for f in fields(Settings) if f.name not in kept])
+    others = [f.name for f in fields(Settings) if f.name not in kept]
+    units = "what eps counts for each feature (default: the trained model's, or else raw)"
+    add_options(parser, Settings, others, budgets=units)
     options = _with_model(parser, argv)
     if not (inputs := options.pop("inputs", None)):
         parser.error("name at least one FILE")

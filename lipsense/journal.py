@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from lipsense import storage, team
-from lipsense.storage import Header, Tensors
+from lipsense import container, team
+from lipsense.container import Header, Tensors
 
 _KEY = "lipsense-progress"
 
@@ -21,12 +21,12 @@ class Journal:
     def read(self) -> tuple[Header, Tensors] | None:
         if self.stem is None or not self._path.exists():
             return None
-        return storage.read(self._path, _KEY, lambda *entry: entry)
+        return container.read(self._path, _KEY, lambda *entry: entry)
 
     def write(self, header: Header, tensors: Tensors) -> None:
         if self.stem is not None and not team.rank():
             self.stem.parent.mkdir(parents=True, exist_ok=True)
-            storage.write(self._path, _KEY, header, tensors)
+            container.write(self._path, _KEY, header, tensors)
 
     @property
     def _path(self) -> Path:

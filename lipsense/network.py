@@ -75,6 +75,11 @@ def settings_of(layer: nn.Module, kind: type | None = None) -> dict[str, object]
     return {name: getattr(layer, name) for name in SETTINGS[kind or type(layer)]}
 
 
+def pair(size: int | tuple[int, ...]) -> tuple[int, int]:
+    """A pooling layer's setting, for the height and the width."""
+    return (size, size) if isinstance(size, int) else (size[0], size[-1])
+
+
 def _batch_norm(layer: nn.BatchNorm1d | nn.BatchNorm2d) -> layers.Affine:
     if layer.running_mean is None or layer.running_var is None:
         raise InputError(f"cannot bound {type(layer).__name__} without running statistics")
@@ -121,9 +126,11 @@ def _primitives(module: nn.Module) -> list[nn.Module]:
     if isinstance(module, nn.Hardtanh) and kind is nn.ReLU6:
         return [nn.Hardtanh(module.min_val, module.max_val)]
     if isinstance(module, layers.Regions) and kind in NESTED:
-        for layer in module.modules():
-            if isinstance(layer, layers.Smoothed) or getattr(layer, "inplace", False):
-                raise InputError("cannot bound Smoothed or an in-place layer inside Regions")
+        for layer in module.networks.modules():
+            if isinstance(layer, layers.Regions | layers.Smoothed):
+                raise InputError(f"cannot bound {type(layer).__name__} inside Regions")
+            if getattr(layer, "inplace", False):
+                raise InputError("cannot bound an in-place layer inside Regions")
         return [kind(networks=list(map(freeze, module.networks)), **settings_of(module))]
     if kind in NESTED:
         parts = {name: freeze(getattr(module, name)) for name in NESTED[kind]}

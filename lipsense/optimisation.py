@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 from lipsense import team
 from lipsense.backends import Recipe
+from lipsense.container import Tensors, within
 from lipsense.errors import DivergenceError, InputError
 from lipsense.journal import Journal
-from lipsense.storage import Tensors, within
 
 SAVE_SECONDS = 20.0
 LossOn = Callable[[Tensor, float], Tensor]
@@ -65,7 +65,7 @@ def _adamw(groups: Sequence[tuple[nn.Module, float]], recipe: Recipe) -> torch.o
             entries.append(
                 {"params": apart, "share": share * recipe.vector_share, "weight_decay": 0}
             )
-    return torch.optim.AdamW(entries, betas=recipe.betas, eps=1e-10, fused=True)
+    return torch.optim.AdamW(entries, betas=(0.9, 0.99), eps=1e-10, fused=True)
 
 
 def optimise(

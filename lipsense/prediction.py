@@ -15,6 +15,12 @@ from lipsense.data.table import read_budgets
 from lipsense.devices import choose_device
 from lipsense.errors import InputError
 from lipsense.experiment import checkpoints
+from lipsense.experiment.inputs import (
+    check_deviations,
+    default_budget,
+    expectations,
+    own_units,
+)
 from lipsense.experiment.settings import Settings, show_budget
 from lipsense.experiment.tables import UNITS, Row, Table, rows_as_csv
 from lipsense.model import Classifier
@@ -62,9 +68,9 @@ def _rows(model: Classifier, part: Split, unit: str | None, **threat: Any) -> It
 def _units(settings: Settings, model: Classifier, features: int) -> tuple[Any, str | None]:
     layout = model.settings.get("layout", {})
     if settings.budgets == "std":
-        checkpoints.check_deviations(model)
+        check_deviations(model)
     if settings.budgets in (None, "std"):
-        return model.settings.get("units"), layout.get("unit")
+        return own_units(model.settings)
     if settings.budgets == "raw":
         return None, None
     return read_budgets(Path(str(settings.budgets)), layout.get("features"), features), "budgets"
@@ -76,7 +82,7 @@ def predictions(settings: Settings, inputs: Sequence[str]) -> Iterator[list[Row]
     settings = replace(
         settings, norm=settings.norm or (model and model.settings.get("norm")) or "linf"
     )
-    reading = checkpoints.expectations(settings, model)
+    reading = expectations(settings, model)
     splits = [read_inputs(source, **reading, enlarges=settings.norm != "l2") for source in inputs]
     model = model or checkpoints.own_model(settings, splits[0][:32].x, settings.domain, None)  # type: ignore[arg-type]
     model = checkpoints.with_settings(model, settings).to(device)
@@ -87,7 +93,7 @@ def predictions(settings: Settings, inputs: Sequence[str]) -> Iterator[list[Row]
         except InputError as error:
             raise InputError(f"{source}: {error}") from None
     units, unit = _units(settings, model, splits[0].shape[0])
-    (eps,) = settings.eps or [checkpoints.default_budget(settings, model.settings)]
+    (eps,) = settings.eps or [default_budget(settings, model.settings)]
     threat = {"norm": settings.norm, "eps": eps, "units": units}
     threat["certifier"] = next(iter(settings.certifier), None)
     for split in splits:

@@ -73,6 +73,10 @@ class Goal:
     def margins(self, logits: Tensor) -> Tensor:
         return (self.matrix * logits[:, None]).sum(2) + self.offset
 
+    def dense_loss(self, weight: Tensor, reach: Tensor) -> Tensor:
+        """What the margins can lose if the last dense layer's inputs move by up to `reach`."""
+        return ((self.matrix @ weight).abs() @ reach[:, :, None])[:, :, 0]
+
     def worst(self, margins: Tensor) -> Tensor:
         """[batch, views]: the margin against the closest rival."""
         return margins.unflatten(1, (-1, self.rivals)).amin(2)

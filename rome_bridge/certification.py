@@ -56,6 +56,7 @@ class Prover:
                 raise InputError("a receiver's networks must not declare an input domain")
             model.check_weights()
             example, found = signal.new_zeros(1, *signal.shape[1:]), {}
+            certification.check_logits(model, example)
             for ball in self.threat.covers:
                 found[ball] = engine = create(
                     self.certifier, model.network, example, ball.norm, None

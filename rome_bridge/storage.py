@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from lipsense import storage
+from lipsense import container, storage
+from lipsense.container import Header, Tensors, within
 from lipsense.errors import InputError
 from lipsense.model import Classifier
-from lipsense.storage import Header, Tensors, within
 from rome_bridge.detector import PowerDetector
 from rome_bridge.ensemble import Ensemble
 from rome_bridge.generator import Generator
@@ -62,7 +62,7 @@ def _build(node: Header, tensors: Tensors) -> Any:
 def save(model: nn.Module, path: str | os.PathLike[str], **notes: Any) -> None:
     """Write a `Link`, an `Ensemble` or any other part to `path`, atomically."""
     header = {"model": _describe(model), "notes": notes}
-    storage.write(path, "rome_bridge", header, model.state_dict())
+    container.write(path, "rome_bridge", header, model.state_dict())
 
 
 def load_with_notes(path: str | os.PathLike[str], device: str | torch.device) -> tuple[Any, Header]:
@@ -71,7 +71,7 @@ def load_with_notes(path: str | os.PathLike[str], device: str | torch.device) ->
             raise InputError("it holds no model")
         return model.to(device), header["notes"]
 
-    return storage.read(path, "rome_bridge", assemble)
+    return container.read(path, "rome_bridge", assemble)
 
 
 def load(path: str | os.PathLike[str], device: str | torch.device = "cpu") -> Any:

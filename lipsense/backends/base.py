@@ -33,7 +33,6 @@ class Recipe:
     samples: int = 300_000
     batch_size: int = 128
     learning_rate: float = 2e-3
-    betas: tuple[float, float] = (0.9, 0.99)
     clip: float | None = None  # the largest gradient norm
     weight_decay: float = 0.0
     warm_up: float = 0.0  # the share of training over which the rate climbs

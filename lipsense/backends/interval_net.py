@@ -149,7 +149,7 @@ class IntervalNet(Backend):
             centre, radius = stage(centre, radius)
         weight = self.head.weight * _HEAD_SCALE
         goal = goal_at(logits := F.linear(centre.float(), weight, self.head.bias))
-        loss = ((goal.matrix @ weight).abs() @ radius.float()[:, :, None])[:, :, 0]
+        loss = goal.dense_loss(weight, radius.float())
         return goal.cross_entropy(goal.margins(logits) - loss, _CAP * min(2 * progress, 1) + 1e-3)
 
     @torch.no_grad()

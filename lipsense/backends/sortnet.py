@@ -42,5 +42,5 @@ class SortNetWithHead(_Subsampled):
         reach = 1.1 * self.task.eps / self.task.std * min(2 * progress, 1)
         lower, upper = propagate(head, features - reach, features + reach)  # a 1-Lipschitz body
         centre, spread = ((lower + upper) / 2).float(), ((upper - lower) / 2).float()
-        loss = ((goal.matrix @ last.get_parameter("weight")).abs() * spread[:, None]).sum(2)
+        loss = goal.dense_loss(last.get_parameter("weight"), spread)
         return goal.cross_entropy(goal.margins(last(centre)) - loss)

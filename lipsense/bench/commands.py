@@ -91,4 +91,7 @@ def tables(device: torch.device) -> Tables:
         options = f"--reasoning exact --device {device}"
         lines = ["--help", "train --help", f"predict model 1.npz --device {device}"]
         lines += [f"certify model {count}.npz {options}" for count in (1000, 10_000, 100_000)]
-        yield "Whole commands, on a groupsort model in l2", [_command(folder, line) for line in lines]
+        yield (
+            "Whole commands, on a groupsort model in l2",
+            [_command(folder, line) for line in lines],
+        )

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from lipsense import layers
 from lipsense.bounds.spectral import convolution_norm, padding_copies, spectral_norm
 from lipsense.errors import InputError
-from lipsense.network import LOSSLESS, run_layer, settings_of
+from lipsense.network import LOSSLESS, pair, run_layer, settings_of
 from lipsense.specification import ROUNDOFF
 
 _SPARE = 1 + 2.0**-30  # covers the float64 sums that compute a constant
@@ -79,7 +79,7 @@ def _linear(layer: nn.Linear | nn.Conv2d, x: Tensor, outputs: int) -> Gain:
 
 def _pool(layer: nn.Module, x: Tensor, outputs: int) -> Gain:
     if isinstance(layer, nn.MaxPool2d):  # one pixel may be the maximum of every window it is in
-        size, stride, gap = (_pair(v) for v in (layer.kernel_size, layer.stride, layer.dilation))
+        size, stride, gap = (pair(v) for v in (layer.kernel_size, layer.stride, layer.dilation))
         windows = (
             min(k, -(-((k - 1) * d + 1) // s)) for k, s, d in zip(size, stride, gap, strict=True)
         )
@@ -91,10 +91,6 @@ def _pool(layer: nn.Module, x: Tensor, outputs: int) -> Gain:
         column_sums = torch.autograd.grad(row_sums.sum(), ones)[0]
     l2 = math.sqrt(_largest(row_sums) * _largest(column_sums))
     return Gain(_largest(row_sums), l2, l2, outputs, 0, (x.numel() + 2) * ROUNDOFF)
-
-
-def _pair(value: int | tuple[int, ...]) -> tuple[int, ...]:
-    return (value, value) if isinstance(value, int) else (value[0], value[-1])
 
 
 def _uniform(slope: float, outputs: int, offset: float = 0.0, rounding: float = 0.0) -> Gain:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from lipsense import layers
 from lipsense.errors import InputError
 from lipsense.layers.linear import filled
-from lipsense.network import run_layer, settings_of
+from lipsense.network import pair, run_layer, settings_of
 
 
 def _channel_map(matrix: Tensor, bias: Tensor | None, x: Tensor) -> nn.Module:
@@ -62,7 +62,7 @@ def _windows(weight: Tensor, stride: Any, padding: Any) -> nn.Module:
 
 def _taps(size: Any, x: Tensor) -> Tensor:
     """[place, channel, channel, height, width]: kernels that pick each place of a window."""
-    size = (size, size) if isinstance(size, int) else (size[0], size[-1])
+    size = pair(size)
     places = torch.eye(size[0] * size[1]).to(x).view(-1, 1, 1, *size)
     return places * torch.eye(x.shape[1]).to(x)[..., None, None]
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from lipsense import layers
 from lipsense.bounds.base import Certifier
+from lipsense.model import CHUNK
 from lipsense.network import run
 from lipsense.specification import ROUNDOFF, LogitBounds
 
@@ -63,7 +64,7 @@ class Regional(Certifier):
         self.shapes = [part.shape[1:] for part in self._prepared(example[:1])]
 
     def prepare(self, x: Tensor, logits: Tensor) -> Tensor:
-        chunks = ([p.flatten(1).double() for p in self._prepared(c)] for c in x.split(500))
+        chunks = ([p.flatten(1).double() for p in self._prepared(c)] for c in x.split(CHUNK))
         return torch.cat([torch.cat(parts, 1) for parts in chunks])
 
     def bounds(self, prepared: Tensor, eps: Tensor) -> LogitBounds:

@@ -54,13 +54,13 @@ def _opened(path: Path) -> Iterator[Image.Image]:
         raise InputError(f"cannot read {path} as an image: {error}") from None
 
 
-def _survey(path: Path) -> tuple[tuple[int, int], bool]:
-    """From the header: the upright height and width, and whether a value takes over 8 bits."""
+def _survey(path: Path) -> tuple[tuple[int, int], str]:
+    """From the header: the upright height and width, and Pillow's mode."""
     with _opened(path) as image:
         if image.mode in ("I", "F"):
             raise InputError(f"{path} has 32 bits a channel, and so no known range; convert it")
         turned = "exif" in image.info and image.getexif().get(_ORIENTATION) in _TURNED
-        return image.size if turned else image.size[::-1], image.mode.startswith("I")
+        return image.size if turned else image.size[::-1], image.mode
 
 
 def _pixels(path: Path) -> np.ndarray:
@@ -103,7 +103,11 @@ def read_files(groups: Sequence[Sequence[Path]], reading: Reading, root: Path) -
     reading.check_pixels(root)
     if not reading.enlarges and any(h < size[0] or w < size[1] for h, w in sizes):
         raise InputError(f"an l2 radius needs images of at least the model's {size[0]} x {size[1]}")
-    exact = set(sizes) == {size} and not any(deep for _, deep in surveys)
+    modes = {mode for _, mode in surveys}
+    grey = any(Image.getmodebase(mode) == "L" for mode in modes)
+    if not reading.enlarges and grey and reading.shape and reading.shape[0] == 3:
+        raise InputError("an l2 radius of a colour model needs colour files, and one is grey")
+    exact = set(sizes) == {size} and not any(mode.startswith("I") for mode in modes)
     if set(sizes) != {size}:
         team.say(f"resizing images to {size[0]} x {size[1]}")
 

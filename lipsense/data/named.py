@@ -53,7 +53,7 @@ def _torchvision(name: str, root: Path) -> Dataset:
         raise InputError(
             f"{name} is not in {root} and could not be downloaded. Connect to the internet, pass "
             f"--data-dir with a folder that holds torchvision's {_TORCHVISION[name]} files, or "
-            f"use --dataset mnist-5k, which works offline. ({' '.join(str(error).split())[:200]})"
+            f"use mnist-5k, which works offline. ({' '.join(str(error).split())[:200]})"
         ) from None
     finally:
         socket.setdefaulttimeout(patience)

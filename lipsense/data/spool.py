@@ -14,9 +14,9 @@ from torch import Tensor
 
 from lipsense.data.sets import Rows, Split
 from lipsense.errors import InputError
+from lipsense.limits import MAX_VALUES
 
 IN_MEMORY = 1 << 24  # bytes; a larger source stays on disk
-MAX_SAMPLE = 1 << 24  # values in one sample
 _MAX_WHOLE = 1 << 30  # values, for work that needs every sample at once
 
 
@@ -74,9 +74,9 @@ class Spooled(Split):
 
 
 def check_sample(shape: tuple[int, ...], source: object) -> None:
-    if not shape or not 0 < math.prod(shape) <= MAX_SAMPLE:
+    if not shape or not 0 < math.prod(shape) <= MAX_VALUES:
         raise InputError(
-            f"{source} has samples of shape {list(shape)}; each needs 1 to {MAX_SAMPLE} values"
+            f"{source} has samples of shape {list(shape)}; each needs 1 to {MAX_VALUES} values"
         )
 
 

@@ -11,12 +11,12 @@ from torch import Tensor
 from lipsense import team
 from lipsense.attack import pgd
 from lipsense.certification import Certificate, certify
+from lipsense.container import Header, Tensors, within
 from lipsense.data import Split
 from lipsense.devices import clock, device_of
 from lipsense.errors import UnsoundCertificateError
 from lipsense.journal import Journal
 from lipsense.model import Classifier
-from lipsense.storage import Header, Tensors, within
 from lipsense.team import progress_bar
 
 _CROSS_CHECK_STEPS = 8

@@ -88,21 +88,21 @@ def write_index(path: Path, run: dict[str, Any], rows: list[Row]) -> None:
     write_atomically(path, (json.dumps(index, indent=1) + "\n").encode())
 
 
-def _stopped_run(run: dict[str, Any]) -> Path | None:
+def stopped_run(run: dict[str, Any], index: str = INDEX) -> Path | None:
     """The latest unfinished folder in runs/ that has these settings and inputs."""
     for folder in sorted(
         (path.parent for path in Path().glob(f"runs/*/{UNFINISHED}")), reverse=True
     ):
         with contextlib.suppress(InputError):
-            if (folder / INDEX).exists():
-                resume(folder / INDEX, run)
+            if (folder / index).exists():
+                resume(folder / index, run)
                 return folder
     return None
 
 
 def claim(folder: Path | None, run: dict[str, Any]) -> tuple[Path, list[Row]]:
     """The folder, marked as unfinished, and the rows that it has."""
-    folder = folder or _stopped_run(run) or new_folder()
+    folder = folder or stopped_run(run) or new_folder()
     if (index := folder / INDEX).exists():
         rows = resume(index, run)
         team.say(f"resuming in {folder}")

@@ -1,15 +1,40 @@
 """Draws tidy rows, one point each, as a figure of panels."""
 
+import io
 import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from lipsense.experiment.plots import as_files
 from lipsense.experiment.tables import Row, grouped
 
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
 _COLUMNS = 3
+
+
+def as_files(figure: "Figure", stem: str, legend_columns: int) -> dict[str, bytes]:
+    """Adds one legend under all panels."""
+    from matplotlib import rc_context
+
+    pairs = (zip(*axes.get_legend_handles_labels(), strict=True) for axes in figure.axes)
+    handles = {label: handle for pair in pairs for handle, label in pair}
+    legend = figure.legend(
+        handles=handles.values(),
+        loc="outside lower center",
+        ncols=legend_columns,
+        frameon=False,
+        fontsize="small",
+    )
+    for text in legend.get_texts():
+        text.set_parse_math(False)
+    files = {suffix: io.BytesIO() for suffix in ("png", "pdf")}
+    for suffix, file in files.items():
+        with rc_context({"pdf.fonttype": 42}):  # publishers refuse Type 3 fonts
+            figure.savefig(file, format=suffix, dpi=150)
+    return {f"{stem}.{suffix}": file.getvalue() for suffix, file in files.items()}
 
 
 def points(

@@ -1,18 +1,14 @@
 """The plot of certified accuracy against radius."""
 
-import io
 import itertools
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
+from lipsense.experiment.panels import as_files
 from lipsense.experiment.results import Results
 from lipsense.experiment.settings import show_budget
 from lipsense.experiment.tables import KEYS, Row, grouped
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 _UNITS = {None: "", "std": " (standard deviations of each feature)", "budgets": " (budgets)"}
 _SYMBOLS = {"linf": r"$\ell_\infty$", "l2": r"$\ell_2$"}
@@ -24,28 +20,6 @@ def _label(row: Row, varying: Sequence[str]) -> str:
         "eps": f"ε = {show_budget(row['eps'])}",
     }
     return ", ".join((row | words)[key] for key in varying)
-
-
-def as_files(figure: "Figure", stem: str, legend_columns: int) -> dict[str, bytes]:
-    """Adds one legend under all panels."""
-    from matplotlib import rc_context
-
-    pairs = (zip(*axes.get_legend_handles_labels(), strict=True) for axes in figure.axes)
-    handles = {label: handle for pair in pairs for handle, label in pair}
-    legend = figure.legend(
-        handles=handles.values(),
-        loc="outside lower center",
-        ncols=legend_columns,
-        frameon=False,
-        fontsize="small",
-    )
-    for text in legend.get_texts():
-        text.set_parse_math(False)
-    files = {suffix: io.BytesIO() for suffix in ("png", "pdf")}
-    for suffix, file in files.items():
-        with rc_context({"pdf.fonttype": 42}):  # publishers refuse Type 3 fonts
-            figure.savefig(file, format=suffix, dpi=150)
-    return {f"{stem}.{suffix}": file.getvalue() for suffix, file in files.items()}
 
 
 def radius_plots(results: Results, keys: Sequence[str] = KEYS) -> dict[str, bytes]:

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lipsense import storage, team
+from lipsense import container, storage, team
 from lipsense.experiment import tables
 from lipsense.experiment.evaluation import Outcome
 from lipsense.experiment.folder import INDEX, UNFINISHED, claim, write_index
@@ -60,7 +60,7 @@ class Results:
         if not team.lead(path.exists):
             made = make()
             team.lead(lambda: storage.save(made, path))
-        stored = team.lead(lambda: storage.read(path, "lipsense", lambda *parts: parts))
+        stored = team.lead(lambda: container.read(path, "lipsense", lambda *parts: parts))
         return storage.assemble(*stored).to(device)
 
     def add(

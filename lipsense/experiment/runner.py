@@ -19,9 +19,15 @@ from lipsense.experiment import checkpoints, tables
 from lipsense.experiment.classes import class_tables
 from lipsense.experiment.evaluation import evaluate
 from lipsense.experiment.folder import describe_run
+from lipsense.experiment.inputs import (
+    choose_data,
+    default_budget,
+    expectations,
+    own_units,
+)
 from lipsense.experiment.plots import radius_plots
 from lipsense.experiment.results import Layout, Results, file_stem
-from lipsense.experiment.settings import Settings, show_budget
+from lipsense.experiment.settings import READING, Settings, show_budget
 from lipsense.journal import Journal
 from lipsense.model import Classifier, check_range
 from lipsense.objective import Objective
@@ -62,9 +68,9 @@ class Experiment:
         settings = replace(settings, norm=self.norm)
         for eps in settings.eps or [0]:
             check_budget(self.norm, eps)
-        reading = checkpoints.expectations(settings, stored)
+        reading = expectations(settings, stored)
         reading["test_only"] = bool(settings.checkpoint and not settings.validation)
-        dataset, self.data = checkpoints.choose_data(settings, made, data, **reading)
+        dataset, self.data = choose_data(settings, made, data, **reading)
         self.loaded = self._fitted(stored, settings) if settings.checkpoint else None
         names = (
             [str(self.loaded.settings.get("backend", "checkpoint"))]
@@ -76,12 +82,12 @@ class Experiment:
             dataset=dataset,
             backend=list(dict.fromkeys(names or [_default_backend(self.norm, self.data)])),
             certifier=list(dict.fromkeys(settings.certifier)),
-            eps=list(dict.fromkeys(settings.eps or [checkpoints.default_budget(settings, made)])),
+            eps=list(dict.fromkeys(settings.eps or [default_budget(settings, made)])),
             seed=list(dict.fromkeys(settings.seed)),
         )
         self.units, self.unit = self.data.units, self.data.layout.get("unit")
         if stored and not reading["budgets"]:
-            self.units, self.unit = made.get("units"), made.get("layout", {}).get("unit")
+            self.units, self.unit = own_units(made)
         if self.loaded:
             self.reasoner = self.loaded.to(self.device).reasoner
         else:
@@ -228,6 +234,8 @@ def train(
     settings = Settings(norm=norm, eps=[eps], dataset="given", **chosen | options)  # type: ignore[arg-type]
     with team.joined(), torch.random.fork_rng():
         if not isinstance(data, Dataset):
-            data = load_dataset(data, settings.data_dir, **checkpoints.expectations(settings, None))
+            data = load_dataset(data, settings.data_dir, **expectations(settings, None))
+        elif unused := [name for name in READING if name in options]:
+            raise InputError(f"the data is loaded already, so give {unused[0]} to load_dataset")
         experiment = Experiment(settings, data)
         return experiment.train(experiment.settings.backend[0], eps, seed, Journal())

@@ -110,7 +110,10 @@ _OPTIONS: dict[str, dict[str, Any]] = {
         "package.module:dataset, mnist, fashion-mnist, cifar10, or mnist-5k (default, offline); "
         "a trained model defaults to its own",
     },
-    "--label": {"metavar": "COLUMN", "help": "a table's classes (default: label, target or class)"},
+    "--label": {
+        "metavar": "COLUMN",
+        "help": "a table's classes (default: label, target, class or y)",
+    },
     "--ignore": {"nargs": "+", "metavar": "COLUMN", "help": "columns that are no features"},
     "--size": {
         "type": sides,
@@ -172,7 +175,7 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     "--reasoning": {
         "nargs": "+",
         "choices": ["none", "lagrangian", "exact"],
-        "help": "the rows to report (default: all that are affordable)",
+        "help": "the rows to report (default: with rules, all that are affordable)",
     },
     "--seconds": {"type": positive, "metavar": "S", "help": "train each model for this long"},
     "--regions": {"type": grid, "metavar": "RxC", "help": "a network for each cell of this grid"},

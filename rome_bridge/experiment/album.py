@@ -1,21 +1,31 @@
 """Runs `rome_figures.py`: measures each figure once, and writes its data and its plot."""
 
+import contextlib
 from pathlib import Path
 
 import torch
-from tqdm import tqdm
 
 from lipsense.errors import InputError
-from lipsense.experiment.folder import describe_run, new_folder, resume, write_index
+from lipsense.experiment.folder import (
+    UNFINISHED,
+    describe_run,
+    new_folder,
+    resume,
+    stopped_run,
+    write_index,
+)
 from lipsense.experiment.panels import draw, points
 from lipsense.experiment.tables import Row, rows_as_csv
 from lipsense.files import write_atomically
 from lipsense.spreadsheet import Sheet
+from lipsense.team import progress_bar
 from rome_bridge.experiment import sheets
-from rome_bridge.experiment.figures import ACCURACY, FIGURES, Study
+from rome_bridge.experiment.figures import FIGURES, Study
+from rome_bridge.experiment.report import ACCURACY
 from rome_bridge.experiment.scenario import Scenario
 from rome_bridge.experiment.settings import FigureSettings
 
+_INDEX = "figures.json"
 _BESIDE = {  # a curve's column in the authors' file: the figure and series that stand for it here
     "no_defence_under_apg": ("16", "no defence"),
     "rome_under_apg": ("16", "ROME, general case"),
@@ -61,9 +71,10 @@ def draw_all(settings: FigureSettings) -> Path:
     scenario = Scenario(settings, {})
     run = describe_run(settings, scenario.data, None, scenario.device)
     del run["settings"]["figure"], run["settings"]["reference"]  # later runs may add either
-    folder = settings.out or new_folder()
-    rows = resume(index := folder / "figures.json", run)
-    folder.mkdir(parents=True, exist_ok=True)
+    folder = settings.out or stopped_run(run, _INDEX) or new_folder()
+    rows = resume(index := folder / _INDEX, run)
+    (folder / UNFINISHED).mkdir(parents=True, exist_ok=True)
+    write_index(index, run, rows)
     needed = [figure for figure, _ in _BESIDE.values()] if published else []
     wanted = list(dict.fromkeys([*settings.figure, *needed]))
     for seed in dict.fromkeys(settings.seed):
@@ -73,7 +84,7 @@ def draw_all(settings: FigureSettings) -> Path:
         if not missing:
             continue
         study = Study(scenario.system(folder, seed), scenario.test, seed)
-        for name in tqdm(missing, desc="figures", disable=None):
+        for name in progress_bar(missing, desc="figures"):
             with torch.random.fork_rng():
                 rows += [
                     {"figure": name, "seed": seed} | r for r in _measure(name, study, scenario)
@@ -92,4 +103,6 @@ def draw_all(settings: FigureSettings) -> Path:
         files |= draw([*ours, *published], scenario.title, "reference")
     for name, content in files.items():
         write_atomically(folder / name, content)
+    with contextlib.suppress(OSError):  # another script's work may be in it
+        (folder / UNFINISHED).rmdir()
     return folder

@@ -14,6 +14,7 @@ from lipsense.experiment.tables import Row
 from lipsense.model import CHUNK
 from rome_bridge.channel import Channel, Reception
 from rome_bridge.ensemble import Ensemble
+from rome_bridge.experiment.report import ACCURACY
 from rome_bridge.jammers import Fgsm, Gaussian, Generated, Jammer, Pgd
 from rome_bridge.levels import GRID, Levels
 from rome_bridge.training import attackers, defences
@@ -21,7 +22,6 @@ from rome_bridge.training.system import EXPERTS, System, as_receiver
 
 POWERS = GRID[::2]
 CASES = ("ideal", "general", "worst")
-ACCURACY = "PSR (dB)", "accuracy (%)"
 _DETECTION = "power level", "detection accuracy (%)"
 _CHANNELS = "awgn", "rayleigh", "rician:1", "rician:2", "rician:3"
 

@@ -5,7 +5,7 @@ from lipsense.experiment.results import Layout, Results
 from lipsense.experiment.tables import Row, Table, grouped, summary
 
 _LINE = ("backend", "encoder", "receiver", "psr_db", "samples")
-_ACCURACY = "PSR (dB)", "accuracy (%)"
+ACCURACY = "PSR (dB)", "accuracy (%)"
 
 
 def _milliseconds(row: Row) -> float:
@@ -49,18 +49,18 @@ def plots(results: Results) -> dict[str, bytes]:
         panel, psr_db = _system(first), [first["psr_db"]]
         for seed in grouped(everything, ["seed"]) if first["receiver"] != "codeword" else ():
             best = 100 * max(row["certified"] for row in seed)
-            single += points(panel, _ACCURACY, first["receiver"], psr_db, [best])
+            single += points(panel, ACCURACY, first["receiver"], psr_db, [best])
         if first["receiver"] not in ("ensemble", "codeword"):
             continue
         for row in everything:
             for jammer in "apg", "pgd":
                 accuracy = [100 * row["jammers"][jammer]]
-                whole += points(panel, _ACCURACY, f"under {jammer.upper()}", psr_db, accuracy)
+                whole += points(panel, ACCURACY, f"under {jammer.upper()}", psr_db, accuracy)
         for same in grouped(group, ["certifier"]):
             for row in _largest(same):
                 name = row["certifier"]
                 label = f"certified by {name}, {row['samples']} samples"
-                whole += points(panel, _ACCURACY, label, psr_db, [100 * row["certified"]])
+                whole += points(panel, ACCURACY, label, psr_db, [100 * row["certified"]])
                 place = [f"{row['backend']}\n{row['encoder']}"]
                 times += points("", ("", "ms a sample"), name, place, [_milliseconds(row)])
     title = results.run["data"]

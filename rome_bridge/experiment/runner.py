@@ -4,7 +4,6 @@ import itertools
 
 import torch
 from torch import Tensor, nn
-from tqdm import tqdm
 
 from lipsense.errors import InputError
 from lipsense.experiment.checkpoints import check_checkpoint
@@ -12,8 +11,10 @@ from lipsense.experiment.folder import describe_run
 from lipsense.experiment.results import Results, file_stem
 from lipsense.model import Classifier
 from lipsense.rules import reasoner_for
+from lipsense.team import progress_bar
 from rome_bridge import storage
 from rome_bridge.certification import Prover
+from rome_bridge.channel import symbol_count
 from rome_bridge.ensemble import Ensemble
 from rome_bridge.experiment.evaluation import Trial, evaluate
 from rome_bridge.experiment.report import LAYOUT
@@ -178,10 +179,10 @@ class Jamming:
             "channel": scenario.channel.name,
             "threat": scenario.threat.name,
             "noise": self.settings.noise,
-            "symbols": trial.reception.sent[0].numel() // 2,
+            "symbols": symbol_count(trial.reception.sent),
         }
         label = f"certify {cell['backend']}, {cell['encoder']}"
-        for name, receiver in tqdm(_receivers(link).items(), desc=label, disable=None):
+        for name, receiver in progress_bar(_receivers(link).items(), desc=label):
             own = [job for job in jobs if len(job[1]) == len(jobs[0][1])]
             for found in evaluate(receiver, trial, own if name == "uniform" else jobs):
                 results.add(

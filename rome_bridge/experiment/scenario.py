@@ -8,7 +8,7 @@ from typing import Any
 from lipsense.data import Split
 from lipsense.devices import choose_device
 from lipsense.errors import InputError
-from lipsense.experiment.checkpoints import choose_data
+from lipsense.experiment.inputs import choose_data
 from lipsense.plugins import user_module
 from lipsense.reasoning.decision import Reasoner
 from rome_bridge.channel import Channel

@@ -61,7 +61,12 @@ def _link_parser(description: str | None, without: Sequence[str] = (), **helps: 
         choices=["energy", "peak"],
         help="what the PSR limits: the jammer's mean power (default), or each symbol's",
     )
-    add("--subset", type=count, metavar="N", help="test images for CROWN (default: the preset's)")
+    add(
+        "--subset",
+        type=count,
+        metavar="N",
+        help="test images for CROWN (default: the preset's; 2 in figures)",
+    )
     add(
         "--stages",
         type=Path,

@@ -281,3 +281,8 @@ def test_the_memory_layout_of_a_signal_changes_nothing(certifier, lirpa):
     plain, found = (certify(receiver, r, -50, certifier=certifier) for r in (reception, other))
     assert plain.certified.any()
     assert torch.equal(plain.certified, found.certified)
+
+
+def test_a_receiver_that_gives_one_probability_is_refused():
+    with pytest.raises(InputError, match="must be a logit"):
+        certify(linear([[1.0] * 8]).append(nn.Sigmoid()), draw(3), -10)

@@ -149,6 +149,19 @@ def test_every_figure_is_drawn_once(run, tmp_path, lirpa, monkeypatch):
     assert run("--figure", 9, **options) == rows
 
 
+def test_stopped_figures_find_their_folder(folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    command = ["--dataset", str(folder), "--figure", "9"]
+    with monkeypatch.context() as patch:
+        patch.setattr("rome_bridge.experiment.album.Study", _interrupt)
+        with pytest.raises(SystemExit):
+            cli.figures("", command)
+    cli.figures("", command)
+    (resumed,) = Path("runs").iterdir()
+    assert (resumed / "figure9.png").exists()
+    assert not (resumed / "unfinished").exists()
+
+
 @pytest.mark.parametrize(
     ("text", "cause"),
     [("psr,rome\n-1,0.5", "needs the column"), ("psr_db,rome_under_apg\n-1,50", "line 2")],

@@ -25,6 +25,8 @@ class Net(torch.nn.Module):
         return self.two(self.one(x).relu()).softmax(1)
 def wider():
     return Net(3)
+def curved():
+    return torch.nn.Sequential(torch.nn.Linear(3, 8), torch.nn.Tanh(), Net().two)
 """
 
 
@@ -154,6 +156,9 @@ def test_a_plain_module_under_lirpa_and_as_a_sensor(lirpa, tmp_path):
     (tmp_path / "r.mln").write_text("c = {0, 1}\nClass(c!)\nOdd\n2 Odd <=> Class(1)")
     main("certify", "own_models:wider", "--rules", tmp_path / "r.mln", *options, tmp_path / "b")
     assert [row["reasoning"] for row in rows_in(tmp_path / "b")] == [None, "lagrangian", "exact"]
+    torch.save(own_models.curved().state_dict(), tmp_path / "w.pt")
+    main("certify", "own_models:curved", "--weights", tmp_path / "w.pt", *options, tmp_path / "c")
+    assert rows_in(tmp_path / "c")[0]["certifier"] == "interval"
 
 
 def test_a_settings_file_with_paths_of_its_own(tmp_path, home, monkeypatch):
@@ -271,12 +276,11 @@ def test_a_models_standard_deviations_are_its_own(tmp_path):
 
 def test_images_are_refused_where_their_radius_would_mislead(folder, tmp_path, capsys):
     image, net = min(folder.glob("test/two/*")), [torch.nn.Flatten(), torch.nn.Linear(256, 2)]
-    for settings, cause in (
-        ({"layout": {"pixels": False}}, "own scale"),
-        ({"norm": "l2"}, "16 x 16"),
+    for settings, shape, cause in (
+        ({"layout": {"pixels": False}}, (1, 16, 16), "own scale"),
+        ({"norm": "l2"}, (1, 16, 16), "16 x 16"),
+        ({"norm": "l2"}, (3, 8, 8), "one is grey"),
     ):
-        model = lipsense.Classifier(
-            torch.nn.Sequential(*net), input_shape=(1, 16, 16), settings=settings
-        )
+        model = lipsense.Classifier(torch.nn.Sequential(*net), input_shape=shape, settings=settings)
         lipsense.save(model, tmp_path / "m")
         assert cause in refused(capsys, main, "predict", tmp_path / "m", image)

@@ -250,3 +250,8 @@ def test_more_classes_than_rivals_in_the_loss():
     data = load_dataset(torch.utils.data.TensorDataset(x, y))
     cert = lipsense.certify(lipsense.train(data, epochs=40), data.test.x, eps=0.1)
     assert (cert.certified & (cert.prediction == data.test.y)).float().mean() > 0.9
+
+
+def test_reading_options_cannot_apply_to_loaded_data(digits):
+    with pytest.raises(InputError, match="give shift to load_dataset"):
+        lipsense.train(digits, shift=2)

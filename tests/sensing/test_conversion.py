@@ -91,6 +91,9 @@ def test_a_single_probability_decides_at_one_half():
     reasoner = lipsense.Reasoner(lipsense.KnowledgeBase.parse("a\nb\na <=> !b.", ["b"]), "ab")
     with pytest.raises(InputError, match="must be a logit"):
         lipsense.certify(Classifier(net, reasoner), x)
+    for wrapped in layers.Regions([[]], [net]), layers.Smoothed(net, 0.5):
+        with pytest.raises(InputError, match="must be a logit"):
+            lipsense.certify(wrapped, x, "l2")
     found = lipsense.certify(lipsense.convert(net, x), x)
     assert torch.equal(found.prediction.bool(), net(x)[:, 0] > 0.5)
 

@@ -65,7 +65,9 @@ def test_no_attack_breaks_regions_that_were_saved(certifier, norm, summed, tmp_p
     [
         (lambda part: nn.Sequential(part, nn.ReLU()), "whole network"),
         (lambda part: layers.Residual(nn.Sequential(part)), "inside Residual"),
-        (lambda part: layers.Regions([[(0, 5), (0, 4)]], [part]), "does not fit"),
+        (lambda part: layers.Regions([[(0, 5), (0, 4)]], [nn.Flatten()]), "does not fit"),
+        (lambda part: layers.Regions([[]], [part]), "Regions inside Regions"),
+        (lambda part: layers.Regions([[]], [nn.Sequential(part)]), "Regions inside Regions"),
     ],
 )
 def test_misplaced_regions_are_refused(wrap, cause):
