@@ -14,6 +14,7 @@ from lipsense.threat import Ball, ScaledBall, check_budget, checked_units, per_s
 # A maximum passes its gradient to one input, so distance layers lend that of an lp norm instead.
 _POWERS = (16.0, 32.0, 64.0, 256.0)
 _MOMENTUM = 0.7
+_FARTHEST = 1e15  # the length of a longer step could overflow
 _SPHERE = Ball("l2")
 
 
@@ -79,7 +80,7 @@ def search(
     """`pgd` on any target and ball, with a float64 budget for each sample."""
     with torch.inference_mode(False), torch.no_grad(), torch.random.fork_rng():
         torch.manual_seed(seed)
-        x, y = x.detach().clone(), y.long().clone()
+        x, y, eps = x.detach().clone(), y.long().clone(), eps.clamp_max(_FARTHEST)
         scores = model(x)
         if y.shape != (len(x),) or bool(((y < 0) | (y >= scores.shape[1])).any()):
             raise InputError(f"y must hold one class from 0 to {scores.shape[1] - 1} a sample")

@@ -49,29 +49,31 @@ def default_certifier(model: Classifier, norm: str) -> str:
     return "interval" if norm == "linf" else "radius"
 
 
-def _refuse_probabilities(network: nn.Sequential, example: Tensor) -> None:
+def _gives_probabilities(network: nn.Sequential, example: Tensor) -> bool:
     if not set(map(type, network.modules())) & {Regions, Smoothed}:
         everywhere = torch.full_like(example, 1e30, dtype=torch.float64)
         lower, upper = propagate(network, -everywhere, everywhere)
-        if bool(((lower > -1e-6) & (upper < 1 + 1e-6)).all()):
-            raise InputError(
-                "the network's outputs lie in [0, 1], and each must be a logit; "
-                "lipsense.convert drops a last sigmoid"
-            )
-    elif isinstance(first := network[0], Regions):
-        for part, crop in zip(first.networks, first.crops(example), strict=True):
-            _refuse_probabilities(freeze(part), crop)
-    elif isinstance(last := network[-1], Smoothed):
-        _refuse_probabilities(freeze(last.base), run(network[:-1], example))
+        return bool(((lower > -1e-6) & (upper < 1 + 1e-6)).all())
+    if isinstance(first := network[0], Regions):
+        parts = map(_gives_probabilities, map(freeze, first.networks), first.crops(example))
+        return all(parts) if first.summed else any(parts)
+    return isinstance(last := network[-1], Smoothed) and _gives_probabilities(
+        freeze(last.base), run(network[:-1], example)
+    )
 
 
 def check_logits(model: Classifier, example: Tensor) -> None:
     """A lone output, a sensor and a smoothed vote decide at 0, where a probability says yes."""
     kinds = set(map(type, model.network.modules()))
-    if kinds & {nn.Hardtanh, nn.Sigmoid, nn.Tanh} and (
-        Smoothed in kinds or model.reasoner or model.logits(example).shape[1] == 1
+    if (
+        kinds & {nn.Hardtanh, nn.Sigmoid, nn.Tanh}
+        and (Smoothed in kinds or model.reasoner or model.logits(example).shape[1] == 1)
+        and _gives_probabilities(model.network, example)
     ):
-        _refuse_probabilities(model.network, example)
+        raise InputError(
+            "the network's outputs lie in [0, 1], and each must be a logit; "
+            "lipsense.convert drops a last sigmoid"
+        )
 
 
 def by_class(classes: Tensor, chosen: Tensor, size: int) -> Iterator[tuple[int, Tensor]]:

@@ -10,6 +10,7 @@ from lipsense.bounds.base import Certifier
 from lipsense.errors import InputError
 from lipsense.layers import Smoothed
 from lipsense.layers.smoothed import LOGIT_LIMIT
+from lipsense.network import freeze, run
 from lipsense.specification import Box, LogitBounds
 
 
@@ -27,6 +28,7 @@ class Smoothing(Certifier):
         network, norm = self.network, self.norm
         if len(network) != 1 or not isinstance(layer := network[0], Smoothed):
             raise InputError("the network must be one Smoothed layer")
+        run(freeze(layer.base), torch.cat([example] * 2))  # refuses one that would mix the draws
         self.layer, self.confidence = layer, layer.confidence
         self.risk = (1 - layer.confidence) / (2 * layer.count(example, 1, seed=0).shape[1])
         if layer.samples <= -math.log2(self.risk):

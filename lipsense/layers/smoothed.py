@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from lipsense.errors import InputError
 
 LOGIT_LIMIT = 6.0
-_CHUNK = 500
+_CHUNK, _SOFT_DRAWS = 500, 4
 
 
 class Smoothed(nn.Module):
@@ -36,10 +36,10 @@ class Smoothed(nn.Module):
         share = (self.count(x, self.votes, seed=0) + 0.5) / (self.votes + 1)
         return torch.special.ndtri(share).clamp(-LOGIT_LIMIT, LOGIT_LIMIT)
 
-    def surrogate(self, x: Tensor, draws: int = 4) -> Tensor:
+    def surrogate(self, x: Tensor) -> Tensor:
         """A differentiable stand-in for attacks: soft votes on a few fresh draws."""
-        noisy = self._cast(x) + self.sigma * torch.randn(draws, *x.shape, device=x.device)
-        return self.base(noisy.flatten(0, 1)).unflatten(0, (draws, -1)).mean(0)
+        noisy = self._cast(x) + self.sigma * torch.randn(_SOFT_DRAWS, *x.shape, device=x.device)
+        return self.base(noisy.flatten(0, 1)).unflatten(0, (_SOFT_DRAWS, -1)).mean(0)
 
     @torch.no_grad()
     def count(self, x: Tensor, draws: int, seed: int) -> Tensor:
@@ -50,7 +50,8 @@ class Smoothed(nn.Module):
             for start in range(0, draws, _CHUNK):
                 shape = min(_CHUNK, draws - start), *x.shape[1:]
                 noise = self.sigma * torch.randn(shape, generator=generator, device=x.device)
-                fired = [(self.base(one + noise) > 0).sum(0) for one in self._cast(x)]
+                # Rounding before the noise is added would make the smoothed function jump.
+                fired = [(self.base(self._cast(one + noise)) > 0).sum(0) for one in x.double()]
                 counts.append(torch.stack(fired) if fired else self.base(self._cast(x)))
         return torch.stack(counts).sum(0).double()
 

@@ -275,12 +275,13 @@ def test_a_models_standard_deviations_are_its_own(tmp_path):
 
 
 def test_images_are_refused_where_their_radius_would_mislead(folder, tmp_path, capsys):
-    image, net = min(folder.glob("test/two/*")), [torch.nn.Flatten(), torch.nn.Linear(256, 2)]
+    image = min(folder.glob("test/two/*"))
     for settings, shape, cause in (
         ({"layout": {"pixels": False}}, (1, 16, 16), "own scale"),
         ({"norm": "l2"}, (1, 16, 16), "16 x 16"),
         ({"norm": "l2"}, (3, 8, 8), "one is grey"),
     ):
+        net = torch.nn.Flatten(), torch.nn.Linear(torch.Size(shape).numel(), 2)
         model = lipsense.Classifier(torch.nn.Sequential(*net), input_shape=shape, settings=settings)
         lipsense.save(model, tmp_path / "m")
         assert cause in refused(capsys, main, "predict", tmp_path / "m", image)

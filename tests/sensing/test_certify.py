@@ -251,3 +251,23 @@ def test_smoothing_a_distance_layer_in_train_mode_uses_the_exact_layer():
     model.base.p, model.base.bias = 8, torch.tensor([9.0, -9.0]).double()
     assert (certify(model.train(), x, "l2").radius > 0.5).all()
     assert model.base.bias.tolist() == [9, -9]
+
+
+def test_smoothing_holds_where_inputs_are_finer_than_the_weights():
+    """Near 1.7e9 float32 steps by 128, and the base changes its vote at the first midpoint."""
+    base = nn.Sequential(layers.Affine(1.0, -1.7e9), linear([1.0]), layers.Affine(1.0, -64.0))
+    x = 1.7e9 + torch.tensor([[44.0], [63.9], [64.1], [84.0]], dtype=torch.float64)
+    found = certify(layers.Smoothed(base, 10.0), x, "l2")
+    assert found.prediction[[0, 3]].tolist() == [0, 1]
+    assert (found.radius <= (x[:, 0] - 1.7e9 - 64).abs()).all()
+
+
+def test_a_smoothed_base_may_not_mix_its_draws():
+    model = layers.Smoothed(nn.Sequential(nn.Flatten(0, 1), linear([1.0])), 1.0)
+    with pytest.raises(InputError, match="mix the samples"):
+        certify(model, torch.zeros(1, 2, 1), "l2")
+
+
+def test_a_huge_budget_does_not_fool_a_constant_answer():
+    model = Classifier(nn.Sequential(linear([1.0, 0.0]), layers.Affine(1.0, 5.0)), domain=(0, 1))
+    assert not pgd(model, torch.full((1, 2), 0.5), torch.tensor([1]), "linf", 1e39)[1].any()

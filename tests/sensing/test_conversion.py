@@ -94,6 +94,7 @@ def test_a_single_probability_decides_at_one_half():
     for wrapped in layers.Regions([[]], [net]), layers.Smoothed(net, 0.5):
         with pytest.raises(InputError, match="must be a logit"):
             lipsense.certify(wrapped, x, "l2")
+    assert lipsense.certify(layers.Regions([[], []], [net, net[0]], True), x).certified.any()
     found = lipsense.certify(lipsense.convert(net, x), x)
     assert torch.equal(found.prediction.bool(), net(x)[:, 0] > 0.5)
 
