@@ -7,10 +7,11 @@ from torch import Tensor, from_numpy
 
 from lipkernels.cpu.machine import floats_at
 from lipkernels.cpu.panels import Array, helper, kernel, launch, threads
+from lipkernels.cpu.tile import WIDTH
 
 _SERIAL_PAIRS = 1 << 18  # under this, starting threads costs more than the work
 _OUTPUT_COST = 96  # finishing one output takes as long as this many pairs
-_FEW_ROWS, _LONG = 6, 128
+_FEW_ROWS, _LONG = 6 if WIDTH == 16 else 28, 128  # narrow tiles take longer to repay their packing
 
 
 @helper

@@ -16,17 +16,24 @@ def _before(a: float, b: float) -> bool:
     return (a > b) | ((a != a) & (b == b))
 
 
+@helper
+def _swap_neighbours(keys: Array, source: Array, target: Array) -> None:
+    for pair in range(len(keys) // 2):
+        swap = _before(keys[2 * pair + 1], keys[2 * pair])
+        one, two = source[2 * pair], source[2 * pair + 1]
+        target[2 * pair] = two if swap else one
+        target[2 * pair + 1] = one if swap else two
+
+
 @kernel
 def _permute_pairs(x: Array, values: Array, out: Array) -> None:
     # A swap is its own inverse, so this serves both directions.
     inner = x.shape[2]
     keys, source, target = x.ravel(), values.ravel(), out.ravel()
     if inner == 1:
-        for block in prange(len(x)):
-            swap = _before(keys[2 * block + 1], keys[2 * block])
-            one, two = source[2 * block], source[2 * block + 1]
-            target[2 * block] = two if swap else one
-            target[2 * block + 1] = one if swap else two
+        for run in prange((len(x) + _RUN - 1) // _RUN):  # a parallel loop itself is not vectorised
+            part = slice(2 * _RUN * np.intp(run), 2 * _RUN * (np.intp(run) + 1))
+            _swap_neighbours(keys[part], source[part], target[part])
     else:
         for block in prange(len(x)):
             for i in range(inner):

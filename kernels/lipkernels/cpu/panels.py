@@ -49,8 +49,11 @@ def launch(function: Callable[..., None], *args: Any) -> None:
     wanted, before = torch.get_num_threads(), numba.get_num_threads()
     if torch.get_num_threads() != wanted:  # starting Numba's pool resets the shared OpenMP runtime
         torch.set_num_threads(wanted)
-    numba.set_num_threads(threads())
+    arrays = [arg.numpy(force=True) if isinstance(arg, Tensor) else arg for arg in args]
+    if (count := threads()) == before:
+        return function(*arrays)
+    numba.set_num_threads(count)
     try:
-        function(*(arg.detach().numpy() if isinstance(arg, Tensor) else arg for arg in args))
+        return function(*arrays)
     finally:
         numba.set_num_threads(before)
