@@ -34,7 +34,10 @@ def residual_blocks(inputs: int, stages: Stages) -> list[Residual]:
         for stride in [first_stride] + [1] * (blocks - 1):
             first, second = convolution(inputs, outputs, 3, stride), convolution(outputs, outputs)
             same = (inputs, stride) == (outputs, 1)
-            shortcut = [] if same else convolution(inputs, outputs, 1, stride)
+            # On AVX2, torch 2.14 gives a strided 1 x 1 convolution of under 8 channels wrong
+            # gradients in the channels-last layout, and corrupts memory.
+            size = 3 if stride > 1 and inputs < 8 else 1
+            shortcut = [] if same else convolution(inputs, outputs, size, stride)
             branch = nn.Sequential(*first, nn.ReLU(), *second)
             result.append(Residual(branch, nn.Sequential(*shortcut)))
             inputs = outputs

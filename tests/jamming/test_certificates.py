@@ -286,3 +286,12 @@ def test_the_memory_layout_of_a_signal_changes_nothing(certifier, lirpa):
 def test_a_receiver_that_gives_one_probability_is_refused():
     with pytest.raises(InputError, match="must be a logit"):
         certify(linear([[1.0] * 8]).append(nn.Sigmoid()), draw(3), -10)
+
+
+@pytest.mark.parametrize("channels", [2, 4, 6, 8])
+def test_a_resnet_of_few_channels_gets_float64s_gradients(channels):
+    net, x = ResNet(channels, 8, 3).eval(), torch.randn(120, channels, 8, 8)
+    found = torch.autograd.grad(net(x).sum(), list(net.parameters()))
+    wide = net.double().network(x.double()).sum()
+    for one, other in zip(found, torch.autograd.grad(wide, list(net.parameters())), strict=True):
+        assert (one - other).norm() <= 0.02 * other.norm() + 1e-4
