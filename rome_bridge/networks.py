@@ -25,6 +25,15 @@ def convolution(inputs: int, outputs: int, size: int = 3, stride: int = 1) -> li
     return [layer, nn.BatchNorm2d(outputs)]
 
 
+def _projection(inputs: int, outputs: int, stride: int) -> list[nn.Module]:
+    """On AVX2, torch 2.14 gives a strided 1 x 1 convolution of under 8 channels wrong gradients
+    in the channels-last layout, and corrupts memory. A pool of one pixel takes the stride there."""
+    if stride > 1 and inputs < 8:
+        mix, normalise = convolution(inputs, outputs, 1)
+        return [mix, nn.AvgPool2d(1, stride), normalise]
+    return convolution(inputs, outputs, 1, stride)
+
+
 def residual_blocks(inputs: int, stages: Stages) -> list[Residual]:
     """Each still needs a ReLU after it."""
     if sum(blocks for _, blocks, _ in stages) > 100:
@@ -34,10 +43,7 @@ def residual_blocks(inputs: int, stages: Stages) -> list[Residual]:
         for stride in [first_stride] + [1] * (blocks - 1):
             first, second = convolution(inputs, outputs, 3, stride), convolution(outputs, outputs)
             same = (inputs, stride) == (outputs, 1)
-            # On AVX2, torch 2.14 gives a strided 1 x 1 convolution of under 8 channels wrong
-            # gradients in the channels-last layout, and corrupts memory.
-            size = 3 if stride > 1 and inputs < 8 else 1
-            shortcut = [] if same else convolution(inputs, outputs, size, stride)
+            shortcut = [] if same else _projection(inputs, outputs, stride)
             branch = nn.Sequential(*first, nn.ReLU(), *second)
             result.append(Residual(branch, nn.Sequential(*shortcut)))
             inputs = outputs
