@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from lipsense.errors import InputError
-from lipsense.model import CHUNK, as_classifier
+from lipsense.model import as_classifier
+from lipsense.network import CHUNK
 from lipsense.threat import Ball, ScaledBall, check_budget, checked_units, per_sample
 
 # A maximum passes its gradient to one input, so distance layers lend that of an lp norm instead.

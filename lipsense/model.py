@@ -10,23 +10,13 @@ from torch import Tensor, nn
 
 from lipsense.conversion import convert
 from lipsense.errors import InputError, UnknownLayerError
-from lipsense.network import freeze, refuse_hooks, run, run_surrogate
+from lipsense.network import chunk_size, freeze, refuse_hooks, run, run_surrogate
 from lipsense.reasoning.decision import Reasoner, class_atoms_in
 from lipsense.reasoning.interface import Interface
 from lipsense.reasoning.knowledge_base import KnowledgeBase
 from lipsense.reasoning.odds import Method
 from lipsense.specification import LogitBounds
 from lipsense.threat import Domain
-
-CHUNK = 500  # samples in one pass through the network
-_CONVOLVED = 100_000  # input values in one pass; float64 convolutions unfold a whole batch
-
-
-def chunk_size(network: nn.Module, x: Tensor) -> int:
-    """How many samples like those of x pass through the network at once."""
-    if x.is_cpu and any(isinstance(layer, nn.Conv2d) for layer in network.modules()):
-        return max(1, min(CHUNK, _CONVOLVED // max(1, math.prod(x.shape[1:]))))
-    return CHUNK
 
 
 class Classifier(nn.Module):

@@ -67,6 +67,8 @@ _CONSTRAINED = {
 }
 _IDENTITIES = {nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Identity}
 _LEAK = 0.1
+CHUNK = 500  # samples in one pass through the network
+_CONVOLVED = 100_000  # input values in one pass; float64 convolutions unfold a whole batch
 # Layers that only move, pick or clip values lose nothing in float32.
 LOSSLESS = {layers.GroupSort, nn.Flatten, nn.MaxPool2d, nn.PixelUnshuffle, nn.ReLU, nn.Unflatten}
 
@@ -179,6 +181,13 @@ def apply_linear(layer: nn.Module, x: Tensor, weight: Tensor, bias: Tensor | Non
     if isinstance(layer, nn.Conv2d):
         return layer._conv_forward(x, weight, bias)
     return nn.functional.linear(x, weight, bias)
+
+
+def chunk_size(network: nn.Module, x: Tensor) -> int:
+    """How many samples like those of x pass through the network at once."""
+    if x.is_cpu and any(isinstance(layer, nn.Conv2d) for layer in network.modules()):
+        return max(1, min(CHUNK, _CONVOLVED // max(1, math.prod(x.shape[1:]))))
+    return CHUNK
 
 
 def run(network: nn.Sequential, x: Tensor) -> Tensor:

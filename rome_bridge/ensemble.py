@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from lipsense.errors import InputError
-from lipsense.model import CHUNK, Classifier, as_classifier
+from lipsense.model import Classifier, as_classifier
+from lipsense.network import CHUNK
 from rome_bridge.detector import PowerDetector
 from rome_bridge.networks import Part
 

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lipsense.model import CHUNK, check_range, check_shape
+from lipsense.model import check_range, check_shape
+from lipsense.network import CHUNK
 from rome_bridge.channel import as_signal
 from rome_bridge.ensemble import Ensemble
 from rome_bridge.networks import Part

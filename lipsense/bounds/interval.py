@@ -7,8 +7,7 @@ import lipkernels
 from lipsense import layers
 from lipsense.bounds.base import Certifier
 from lipsense.errors import InputError
-from lipsense.model import chunk_size
-from lipsense.network import LOSSLESS, apply_linear, run_layer
+from lipsense.network import LOSSLESS, apply_linear, chunk_size, run_layer
 from lipsense.specification import ROUNDOFF, Box, LogitBounds
 from lipsense.threat import enclosing_box
 

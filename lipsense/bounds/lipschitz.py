@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from lipsense.bounds.base import Certifier
 from lipsense.bounds.gain import Gain, gains_along, leading_scaling
-from lipsense.model import CHUNK, as_classifier
-from lipsense.network import run
+from lipsense.model import as_classifier
+from lipsense.network import CHUNK, run
 from lipsense.specification import ROUNDOFF, LogitBounds
 from lipsense.threat import check_budget
 

@@ -9,8 +9,7 @@ from torch import Tensor, nn
 
 from lipsense import layers
 from lipsense.bounds.base import Certifier
-from lipsense.model import CHUNK
-from lipsense.network import run
+from lipsense.network import CHUNK, run
 from lipsense.specification import ROUNDOFF, LogitBounds
 
 

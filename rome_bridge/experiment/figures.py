@@ -11,7 +11,7 @@ from torch import Tensor
 from lipsense.data import Split
 from lipsense.experiment.panels import points
 from lipsense.experiment.tables import Row
-from lipsense.model import CHUNK
+from lipsense.network import CHUNK
 from rome_bridge.channel import Channel, Reception
 from rome_bridge.ensemble import Ensemble
 from rome_bridge.experiment.report import ACCURACY

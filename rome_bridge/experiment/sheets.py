@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from lipsense.bench.timing import median_seconds
 from lipsense.experiment.tables import Row, Table, grouped, summary
-from lipsense.model import CHUNK
+from lipsense.network import CHUNK
 from rome_bridge.diagnostics import diagnose
 from rome_bridge.experiment.figures import Study
 
