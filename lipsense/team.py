@@ -4,6 +4,7 @@ Only the leader touches the output folder, so the machines need not share a file
 """
 
 import contextlib
+import gc
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -37,6 +38,9 @@ def joined() -> Iterator[None]:
     with _set(_joined, several or (dist.is_available() and dist.is_initialized())):
         yield
     if starts:
+        # A gloo thread that still holds a tensor when Python ends aborts the process.
+        dist.barrier()
+        gc.collect()  # a finished DistributedDataParallel would keep the threads alive
         dist.destroy_process_group()
 
 
