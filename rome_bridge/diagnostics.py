@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from lipsense.bounds.lirpa import Crown
+from lipsense.bounds.lirpa.certifiers import Crown
 from rome_bridge.certification import Prover
 from rome_bridge.channel import Reception, symbol_count
 from rome_bridge.ensemble import Ensemble

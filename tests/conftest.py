@@ -27,7 +27,7 @@ def digits():
 
 @pytest.fixture(scope="session")
 def lirpa():
-    from lipsense.bounds.lirpa_compat import auto_lirpa
+    from lipsense.bounds.lirpa.compat import auto_lirpa
     from lipsense.errors import InputError
 
     try:

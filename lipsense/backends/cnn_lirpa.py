@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from lipsense.backends.base import Backend, GoalAt, Recipe, Task
 from lipsense.backends.cnn import relu_network
-from lipsense.bounds.lirpa import Relaxation, split_preprocessing
-from lipsense.bounds.lirpa_compat import auto_lirpa
+from lipsense.bounds.lirpa.certifiers import Relaxation, split_preprocessing
+from lipsense.bounds.lirpa.compat import auto_lirpa
 
 _WARM_UP = 0.03  # the share of training that sees no perturbation
 

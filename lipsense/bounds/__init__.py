@@ -13,11 +13,11 @@ from lipsense.threat import Domain, Units
 CERTIFIERS = {
     "radius": "lipsense.bounds.lipschitz:Radius",
     "interval": "lipsense.bounds.interval:Interval",
-    "ibp": "lipsense.bounds.lirpa:Ibp",
-    "crown-ibp": "lipsense.bounds.lirpa:CrownIbp",
-    "cap": "lipsense.bounds.lirpa:Cap",
-    "crown": "lipsense.bounds.lirpa:Crown",
-    "alpha-crown": "lipsense.bounds.lirpa:AlphaCrown",
+    "ibp": "lipsense.bounds.lirpa.certifiers:Ibp",
+    "crown-ibp": "lipsense.bounds.lirpa.certifiers:CrownIbp",
+    "cap": "lipsense.bounds.lirpa.certifiers:Cap",
+    "crown": "lipsense.bounds.lirpa.certifiers:Crown",
+    "alpha-crown": "lipsense.bounds.lirpa.certifiers:AlphaCrown",
     "smoothing": "lipsense.bounds.smoothing:Smoothing",
 }
 

@@ -10,8 +10,9 @@ from torch import nn
 from torch.testing import assert_close
 
 from lipsense import InputError, bounds, certify, layers
-from lipsense.bounds import gain, interval, lirpa_compat
-from lipsense.bounds.lowering import lower
+from lipsense.bounds import gain, interval
+from lipsense.bounds.lirpa import compat
+from lipsense.bounds.lirpa.lowering import lower
 from lipsense.network import freeze, run
 from networks import NETWORKS, SHAPE, is_sound, make
 
@@ -130,7 +131,7 @@ def test_lirpa_refuses_distance_layers_by_name(lirpa):
 def test_a_missing_auto_lirpa_gives_the_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "auto_LiRPA", None)
     with pytest.raises(InputError, match="pip install --no-deps auto_LiRPA"):
-        lirpa_compat.auto_lirpa.__wrapped__()
+        compat.auto_lirpa.__wrapped__()
 
 
 @pytest.mark.parametrize("certifier", ["crown", "cap"])
@@ -164,7 +165,7 @@ def test_lirpa_bounds_margins_and_not_each_logit(lirpa, certifier):
 
 
 def test_a_second_certifier_sees_only_what_the_first_left(lirpa, monkeypatch):
-    from lipsense.bounds.lirpa import Crown
+    from lipsense.bounds.lirpa.certifiers import Crown
 
     network, x, asked, bounded = make("relu"), torch.rand(40, *SHAPE), [], Crown.bounds
     eps = certify(network, x).radius.median().item()

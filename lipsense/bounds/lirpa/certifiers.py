@@ -12,8 +12,8 @@ from lipsense import layers
 from lipsense.bounds.base import Certifier
 from lipsense.bounds.gain import leading_scaling
 from lipsense.bounds.interval import Interval, propagate
-from lipsense.bounds.lirpa_compat import auto_lirpa, quietly
-from lipsense.bounds.lowering import lower
+from lipsense.bounds.lirpa.compat import auto_lirpa, quietly
+from lipsense.bounds.lirpa.lowering import lower
 from lipsense.errors import InputError
 from lipsense.network import run
 from lipsense.specification import LogitBounds

@@ -1,0 +1,1 @@
+"""The adapter to auto_LiRPA, which computes the IBP and CROWN bounds."""
