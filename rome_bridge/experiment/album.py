@@ -5,7 +5,6 @@ from pathlib import Path
 
 import torch
 
-from lipsense.errors import InputError
 from lipsense.experiment.folder import (
     UNFINISHED,
     describe_run,
@@ -14,38 +13,17 @@ from lipsense.experiment.folder import (
     stopped_run,
     write_index,
 )
-from lipsense.experiment.panels import draw, points
+from lipsense.experiment.panels import draw
 from lipsense.experiment.tables import Row, rows_as_csv
 from lipsense.files import write_atomically
-from lipsense.spreadsheet import Sheet
 from lipsense.team import progress_bar
 from rome_bridge.experiment import sheets
 from rome_bridge.experiment.figures import FIGURES, Study
-from rome_bridge.experiment.report import ACCURACY
+from rome_bridge.experiment.reference import BESIDE, read_reference
 from rome_bridge.experiment.scenario import Scenario
 from rome_bridge.experiment.settings import FigureSettings
 
 _INDEX = "figures.json"
-_BESIDE = {  # a curve's column in the authors' file: the figure and series that stand for it here
-    "no_defence_under_apg": ("16", "no defence"),
-    "rome_under_apg": ("16", "ROME, general case"),
-    "no_defence_under_gaussian": ("9", "Gaussian"),
-}
-
-
-def read_reference(path: Path) -> list[Row]:
-    """Accuracies as fractions, by `psr_db`. A line whose PSR is `clean` is skipped."""
-    sheet = Sheet.read(path)
-    columns = {heading.lower(): heading for heading in sheet.headings}
-    if "psr_db" not in columns or not set(_BESIDE) & set(columns):
-        raise InputError(f"{path} needs the column psr_db, and one of {', '.join(_BESIDE)}")
-    lines = [line for line in sheet.lines() if line[1][columns["psr_db"]].lower() != "clean"]
-    powers = sheet.numbers(lines, [columns["psr_db"]])[:, 0].tolist()
-    rows: list[Row] = []
-    for name in (name for name in _BESIDE if name in columns):
-        percents = (100 * sheet.numbers(lines, [columns[name]], 0, 1))[:, 0].tolist()
-        rows += points(name.replace("_", " "), ACCURACY, "published", powers, percents)
-    return rows
 
 
 def _measure(name: str, study: Study, scenario: Scenario) -> list[Row]:
@@ -75,7 +53,7 @@ def draw_all(settings: FigureSettings) -> Path:
     rows = resume(index := folder / _INDEX, run)
     (folder / UNFINISHED).mkdir(parents=True, exist_ok=True)
     write_index(index, run, rows)
-    needed = [figure for figure, _ in _BESIDE.values()] if published else []
+    needed = [figure for figure, _ in BESIDE.values()] if published else []
     wanted = list(dict.fromkeys([*settings.figure, *needed]))
     for seed in dict.fromkeys(settings.seed):
         missing = [
@@ -96,7 +74,7 @@ def draw_all(settings: FigureSettings) -> Path:
     if published:
         ours = [
             row | {"panel": column.replace("_", " "), "series": "lipsense"}
-            for column, place in _BESIDE.items()
+            for column, place in BESIDE.items()
             for row in rows
             if (row["figure"], row.get("series")) == place
         ]

@@ -1,0 +1,30 @@
+"""Reads the ROME authors' published curves, to draw them beside ours."""
+
+from pathlib import Path
+
+from lipsense.errors import InputError
+from lipsense.experiment.panels import points
+from lipsense.experiment.tables import Row
+from lipsense.spreadsheet import Sheet
+from rome_bridge.experiment.report import ACCURACY
+
+BESIDE = {  # a curve's column in the authors' file: the figure and series that stand for it here
+    "no_defence_under_apg": ("16", "no defence"),
+    "rome_under_apg": ("16", "ROME, general case"),
+    "no_defence_under_gaussian": ("9", "Gaussian"),
+}
+
+
+def read_reference(path: Path) -> list[Row]:
+    """Accuracies as fractions, by `psr_db`. A line whose PSR is `clean` is skipped."""
+    sheet = Sheet.read(path)
+    columns = {heading.lower(): heading for heading in sheet.headings}
+    if "psr_db" not in columns or not set(BESIDE) & set(columns):
+        raise InputError(f"{path} needs the column psr_db, and one of {', '.join(BESIDE)}")
+    lines = [line for line in sheet.lines() if line[1][columns["psr_db"]].lower() != "clean"]
+    powers = sheet.numbers(lines, [columns["psr_db"]])[:, 0].tolist()
+    rows: list[Row] = []
+    for name in (name for name in BESIDE if name in columns):
+        percents = (100 * sheet.numbers(lines, [columns[name]], 0, 1))[:, 0].tolist()
+        rows += points(name.replace("_", " "), ACCURACY, "published", powers, percents)
+    return rows
