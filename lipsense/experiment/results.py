@@ -48,6 +48,13 @@ class Results:
         self.folder, self.rows = team.lead(lambda: claim(folder, run))
         self.journal = Journal(self.folder / UNFINISHED / "work")
 
+    def __enter__(self) -> "Results":
+        return self
+
+    def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
+        if error is None:
+            self.finish()
+
     def has(self, **fields: object) -> bool:
         """Whether an earlier start made rows with these fields."""
         if found := any(fields.items() <= row.items() for row in self.rows):

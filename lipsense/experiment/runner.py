@@ -105,23 +105,14 @@ class Experiment:
             self._check(name)
 
     def run(self) -> Results:
-        settings, results = self.settings, self.open(_LAYOUT)
-        names = {} if self.test.names is None else {"sample": self.test.names}
-        for fields, eps, model in self.models(results):
-            certifiers = settings.certifier or [default_certifier(model, self.norm)]
-            for variant, methods in self._variants(model):
-                how = self.norm, eps, certifiers, methods, fields["seed"]
-                journal = results.journal / file_stem(
-                    fields["backend"], eps, fields["seed"], *methods
-                )
-                for outcome in evaluate(
-                    variant, self.test, *how, units=self.units, journal=journal
-                ):
-                    results.add(fields, outcome, self.index, self.test.y, **names)
-            results.publish()
-        return results.finish()
+        with self.open(_LAYOUT) as results:
+            for fields, eps, model in self.models(results):
+                self._evaluate(model, eps, fields, results)
+                results.publish()
+        return results
 
     def open(self, layout: Layout) -> Results:
+        """The output folder, which a `with` statement locks."""
         rules = self.reasoner.kb.text if self.reasoner else None
         inputs: dict[str, object] = {"units": self.units, "columns": self.data.layout}
         if self.loaded:
@@ -171,6 +162,17 @@ class Experiment:
         )
         model.settings |= {"backend": name, "seed": seed}
         return model
+
+    def _evaluate(
+        self, model: Classifier, eps: float, fields: tables.Row, results: Results
+    ) -> None:
+        names = {} if self.test.names is None else {"sample": self.test.names}
+        certifiers = self.settings.certifier or [default_certifier(model, self.norm)]
+        for variant, methods in self._variants(model):
+            how = self.norm, eps, certifiers, methods, fields["seed"]
+            journal = results.journal / file_stem(fields["backend"], eps, fields["seed"], *methods)
+            for outcome in evaluate(variant, self.test, *how, units=self.units, journal=journal):
+                results.add(fields, outcome, self.index, self.test.y, **names)
 
     def _fitted(self, stored: Classifier | None, settings: Settings) -> Classifier:
         """The checkpoint, checked against the data and under any new rules."""
