@@ -1,7 +1,6 @@
 """Projected gradient descent against the whole pipeline, sensors and reasoning together."""
 
 import math
-from collections.abc import Sequence
 from typing import Any, Protocol
 
 import torch
@@ -10,7 +9,7 @@ from torch import Tensor, nn
 from lipsense.errors import InputError
 from lipsense.model import as_classifier
 from lipsense.network import CHUNK
-from lipsense.threat import Ball, ScaledBall, check_budget, checked_units, per_sample
+from lipsense.threat import Ball, GivenUnits, ScaledBall, check_budget, checked_units, per_sample
 
 # A maximum passes its gradient to one input, so distance layers lend that of an lp norm instead.
 _POWERS = (16.0, 32.0, 64.0, 256.0)
@@ -106,7 +105,7 @@ def pgd(
     norm: str = "linf",
     eps: float = 0.0,
     *,
-    units: Sequence[float] | Tensor | None = None,
+    units: GivenUnits = None,
     **effort: Any,
 ) -> tuple[Tensor, Tensor]:
     """Look within eps of x for inputs that `model` does not classify as y.
@@ -120,6 +119,6 @@ def pgd(
     model.check_inputs(x)
     budgets = x.new_full((len(x),), eps, dtype=torch.float64)
     ball = Ball(norm, model.domain)
-    if (units := checked_units(units, x)) is not None:
+    if (units := checked_units(units, model.settings.get("units"), x)) is not None:
         ball = ScaledBall(norm, model.domain, units=units)
     return search(model, x, y, ball, budgets, **effort)

@@ -1,7 +1,7 @@
 """`certify`: the proof that a prediction holds within a budget."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +17,7 @@ from lipsense.model import Classifier, as_classifier
 from lipsense.network import freeze, run
 from lipsense.reasoning.odds import Method
 from lipsense.search import Margins, holds, largest_radius
-from lipsense.threat import check_budget, checked_units
+from lipsense.threat import GivenUnits, check_budget, checked_units
 
 ABSTAIN = -1
 
@@ -92,7 +92,7 @@ class Sensing:
         x: Tensor,
         norm: str,
         certifier: str | None,
-        units: Sequence[float] | Tensor | None = None,
+        units: GivenUnits = None,
     ) -> None:
         self.model = model = as_classifier(model, x)
         model.check_inputs(x)
@@ -101,7 +101,7 @@ class Sensing:
         self.norm, self.certifier = norm, certifier or default_certifier(model, norm)
         example, logits = x[:1] if len(x) else x.new_zeros(1, *x.shape[1:]), model.logits(x)
         check_logits(model, example)
-        threat = norm, model.domain, checked_units(units, x)
+        threat = norm, model.domain, checked_units(units, model.settings.get("units"), x)
         engines = [
             bounds.create(n, model.network, example, *threat) for n in self.certifier.split("+")
         ]
@@ -151,7 +151,7 @@ def certify(
     norm: str = "linf",
     eps: float = 0.0,
     *,
-    units: Sequence[float] | Tensor | None = None,
+    units: GivenUnits = None,
     certifier: str | None = None,
     reasoning: str | None = None,
     branches: int = 0,
@@ -161,7 +161,8 @@ def certify(
     """Certify `model` on the batch x against changes of at most eps, in x's own units.
 
     `model` is a `Classifier` or any module that `convert` takes. With `units`, one a feature,
-    the norm is that of change / units. `certifier` bounds the sensors, and defaults to the model's
+    the norm is that of change / units; they default to those that the model was trained in, and
+    "raw" counts the data's own. `certifier` bounds the sensors, and defaults to the model's
     own; "interval+crown" tries the second only where the first fails at eps. `reasoning` is "exact"
     or "lagrangian", and defaults to the tightest that is affordable; `branches` tightens the
     latter. The certificate also holds if any `faults` sensors give arbitrary logits. Without

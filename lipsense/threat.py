@@ -11,15 +11,17 @@ from torch import Tensor
 from lipsense.errors import InputError
 
 NORMS = {"linf": math.inf, "l2": 2.0}
+MAX_BUDGET = 1e100
 Domain = tuple[float, float] | None
 Units = Tensor | None  # the norm is taken of change / units, and a unit of 0 allows no change
+GivenUnits = Sequence[float] | Tensor | str | None
 
 
 def check_budget(norm: str, eps: float) -> None:
     if norm not in NORMS:
         raise InputError(f"norm must be 'linf' or 'l2', got {norm!r}")
-    if not 0 <= eps < math.inf:
-        raise InputError(f"eps must be finite and not negative, got {eps}")
+    if not 0 <= eps <= MAX_BUDGET:
+        raise InputError(f"eps must be at most {MAX_BUDGET:g} and not negative, got {eps}")
 
 
 def per_sample(values: Tensor, like: Tensor) -> Tensor:
@@ -31,9 +33,13 @@ def clip(x: Tensor, domain: Domain) -> Tensor:
     return x if domain is None else x.clamp(*domain)
 
 
-def checked_units(units: Sequence[float] | Tensor | None, x: Tensor) -> Units:
-    """Float64, and shaped like one sample of x."""
-    if units is None:
+def checked_units(units: GivenUnits, own: Sequence[float] | None, x: Tensor) -> Units:
+    """Float64, and shaped like one sample of x. None stands for the model's `own` units."""
+    if isinstance(units, str):
+        if units != "raw":
+            raise InputError(f"units must be one number for each feature, or 'raw', not {units!r}")
+        return None
+    if (units := own if units is None else units) is None:
         return None
     found = torch.as_tensor(units, dtype=torch.float64, device=x.device).detach()
     if found.ndim != x.ndim - 1 or any(
