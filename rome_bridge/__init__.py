@@ -10,17 +10,19 @@ if TYPE_CHECKING:
     from rome_bridge.channel import Channel as Channel
     from rome_bridge.channel import Reception as Reception
     from rome_bridge.diagnostics import diagnose as diagnose
-    from rome_bridge.ensemble import Ensemble as Ensemble
-    from rome_bridge.link import Link as Link
-    from rome_bridge.storage import load as load
-    from rome_bridge.storage import save as save
+    from rome_bridge.models.ensemble import Ensemble as Ensemble
+    from rome_bridge.models.link import Link as Link
+    from rome_bridge.models.storage import load as load
+    from rome_bridge.models.storage import save as save
 
 __all__, __getattr__, __dir__ = exports(
     __name__,
     certification=["Certificate", "certify"],
     channel=["Channel", "Reception"],
     diagnostics=["diagnose"],
-    ensemble=["Ensemble"],
-    link=["Link"],
-    storage=["load", "save"],
+    **{
+        "models.ensemble": ["Ensemble"],
+        "models.link": ["Link"],
+        "models.storage": ["load", "save"],
+    },
 )

@@ -8,7 +8,7 @@ from lipsense.bench.timing import Tables, median_seconds, peak_megabytes
 from lipsense.model import Classifier
 from rome_bridge.certification import certify
 from rome_bridge.channel import Channel, normalise_power
-from rome_bridge.ensemble import Ensemble
+from rome_bridge.models.ensemble import Ensemble
 from rome_bridge.presets import PRESETS
 from rome_bridge.threat import threat_named
 from rome_bridge.training.system import EXPERTS, sensor_backend

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
@@ -13,12 +13,12 @@ from lipsense.bounds.base import Certifier
 from lipsense.bounds.interval import Interval
 from lipsense.errors import InputError
 from lipsense.margins import probability_margins
-from lipsense.model import Classifier
+from lipsense.model import Classifier, as_classifier
 from lipsense.network import refuse_hooks
 from lipsense.search import holds
 from lipsense.specification import LogitBounds, Tightest
 from rome_bridge.channel import Reception, symbol_count
-from rome_bridge.ensemble import Ensemble
+from rome_bridge.models.ensemble import Ensemble
 from rome_bridge.threat import Power, Threat, threat_named
 from rome_bridge.voting import vote_margins, weight_bounds
 
@@ -39,34 +39,58 @@ class Certificate(certification.Certificate):
     max_psr_db: Tensor
 
 
-class Prover:
-    """Certifies receivers. It keeps what it learns of each network, so those must not change."""
+Engines = dict[Threat, Certifier]  # one network's certifier for each ball that holds the threat
 
-    def __init__(self, certifier: str, threat: Threat, noise: str = "received") -> None:
+
+def _engines(name: str, model: Classifier, signal: Tensor, threat: Threat) -> Engines:
+    if model.domain is not None:
+        raise InputError("a receiver's networks must not declare an input domain")
+    model.check_inputs(signal)
+    model.check_weights()
+    example, found = signal.new_zeros(1, *signal.shape[1:]), {}
+    certification.check_logits(model, example)
+    for ball in threat.covers:
+        found[ball] = engine = create(name, model.network, example, ball.norm, None)
+        if engine.confidence is not None:
+            raise InputError("an ensemble's certificate needs bounds that are proofs")
+        if isinstance(engine, Interval):  # a box gains nothing from a second ball
+            break
+    return found
+
+
+def _bounded(receiver: Ensemble) -> list[Classifier]:
+    """The experts, and then the detector if it can be bounded."""
+    plain = isinstance(detector := receiver.detector, Classifier) and detector.reasoner is None
+    return receiver.members + [detector] * plain  # type: ignore[operator]
+
+
+@dataclass(frozen=True)
+class ReceiverCertifier:
+    """One receiver's Lipschitz constants or bound graphs. Its weights must not change later."""
+
+    receiver: Ensemble
+    name: str
+    threat: Threat
+    noise: str
+    engines: list[Engines]  # of the experts, and then of a bounded detector
+
+    @classmethod
+    @torch.no_grad()
+    def build(
+        cls, receiver: Ensemble, signal: Tensor, name: str, threat: Threat, noise: str = "received"
+    ) -> "ReceiverCertifier":
+        """For signals with the shape, dtype and device of `signal`."""
         if noise not in NOISES:
             raise InputError(f"noise must be 'received' or 'ball', got {noise!r}")
-        self.certifier, self.threat, self.noise = certifier, threat, noise
-        self._known: dict[tuple[int, ...], tuple[Classifier, dict[Threat, Certifier]]] = {}
+        engines = [_engines(name, model, signal, threat) for model in _bounded(receiver)]
+        return cls(receiver, name, threat, noise, engines)
 
-    def engines(self, model: Classifier, signal: Tensor) -> dict[Threat, Certifier]:
-        """A certifier for each ball that holds the threat."""
-        key = tuple(map(id, model.network))
-        if key not in self._known:
-            if model.domain is not None:
-                raise InputError("a receiver's networks must not declare an input domain")
-            model.check_weights()
-            example, found = signal.new_zeros(1, *signal.shape[1:]), {}
-            certification.check_logits(model, example)
-            for ball in self.threat.covers:
-                found[ball] = engine = create(
-                    self.certifier, model.network, example, ball.norm, None
-                )
-                if engine.confidence is not None:
-                    raise InputError("an ensemble's certificate needs bounds that are proofs")
-                if isinstance(engine, Interval):  # a box gains nothing from a second ball
-                    break
-            self._known[key] = model, found  # holding the model keeps its ids in use
-        return self._known[key][1]
+    def expert(self, index: int) -> "ReceiverCertifier":
+        return replace(self, receiver=self.receiver.expert(index), engines=[self.engines[index]])
+
+    def uniform(self) -> "ReceiverCertifier":
+        experts = self.engines[: len(self.receiver.members)]
+        return replace(self, receiver=self.receiver.uniform(), engines=experts)
 
     def radii(self, reception: Reception, psr_db: Power) -> dict[Threat, Tensor]:
         """The radius of each ball around the centre."""
@@ -100,28 +124,23 @@ class Prover:
         return {ball: deviation * ball.noise_radius(symbols, risk) for ball in balls}
 
 
-class Proof:
+class PreparedReceiver:
     """One receiver on one reception, ready to be certified at any power."""
 
     @torch.no_grad()
-    def __init__(self, prover: Prover, receiver: Ensemble, reception: Reception) -> None:
-        self.prover, self.receiver, self.reception = prover, receiver, reception
-        centre = prover.centre(reception)
-        self.bounded = receiver.members
-        if isinstance(receiver.detector, Classifier) and receiver.detector.reasoner is None:
-            self.bounded.append(receiver.detector)
+    def __init__(self, certifier: ReceiverCertifier, reception: Reception) -> None:
+        self.certifier, self.reception = certifier, reception
+        self.receiver = receiver = certifier.receiver
+        centre, self.bounded = certifier.centre(reception), _bounded(receiver)
         for model in self.bounded:
             model.check_inputs(centre)
         logits = functools.cache(lambda model: model.logits(centre))
         scores = receiver.decide(centre, lambda model: model.decide(logits(model)))
         self.prediction, self.classes = scores.argmax(1), scores.shape[1]
-        self.sane = scores.isfinite().all(1) & prover.covered(reception)
+        self.sane = scores.isfinite().all(1) & certifier.covered(reception)
         self.prepared = {
-            model: {
-                ball: (engine, engine.prepare(centre, logits(model)))
-                for ball, engine in prover.engines(model, centre).items()
-            }
-            for model in self.bounded
+            model: {ball: (e, e.prepare(centre, logits(model))) for ball, e in engines.items()}
+            for model, engines in zip(self.bounded, certifier.engines, strict=True)
         }
         engines = [engine for pairs in self.prepared.values() for engine, _ in pairs.values()]
         self.batch_size = min(engine.batch_size for engine in engines)
@@ -131,7 +150,7 @@ class Proof:
     def evidence(self, classes: Tensor, psr_db: Power) -> tuple[Tensor, Tensor]:
         """Lower bounds on each expert's margins for `classes`, [batch, experts, rivals], and on
         the differences of the detector's scores, [batch, experts, experts]."""
-        radii, experts = self.prover.radii(self.reception, psr_db), self.receiver.members
+        radii, experts = self.certifier.radii(self.reception, psr_db), self.receiver.members
         blank = functools.partial(self.reception.deviation.new_full, fill_value=-torch.inf)
         margins = blank((len(classes), len(experts), self.classes - 1))
         gaps = blank((len(classes), len(experts), len(experts)))
@@ -169,7 +188,7 @@ class Proof:
 
     def certificate(self, psr_db: float, known: Tensor | None = None) -> Certificate:
         """`known` holds PSRs that are proven already."""
-        prover, sent = self.prover, self.reception.sent
+        certifier, sent = self.certifier, self.reception.sent
         best = torch.full_like(self.reception.deviation, psr_db).where(
             self.holds(psr_db), -math.inf
         )
@@ -177,22 +196,22 @@ class Proof:
         methods = {e.reasoner.best_method for e in self.receiver.members if e.reasoner}
         return Certificate(
             prediction=self.prediction,
-            radius=prover.threat.budget(best, sent),
+            radius=certifier.threat.budget(best, sent),
             certified=best >= psr_db,
-            norm=prover.threat.norm,
-            eps=10 ** (psr_db / 20) * prover.threat.unit_radius(symbol_count(sent)),
-            certifier=prover.certifier,
+            norm=certifier.threat.norm,
+            eps=10 ** (psr_db / 20) * certifier.threat.unit_radius(symbol_count(sent)),
+            certifier=certifier.name,
             reasoning=max(methods, default=None),
-            confidence=CONFIDENCE if prover.noise == "ball" else None,
+            confidence=CONFIDENCE if certifier.noise == "ball" else None,
             search_seconds=0.0,
             max_psr_db=best,
         )
 
 
-def _checked(receiver: nn.Module) -> Ensemble:
+def _checked(receiver: nn.Module, signal: Tensor) -> Ensemble:
     """A fresh ensemble, which catches parts that were swapped in, hooked or set out of range."""
     if type(receiver) is not Ensemble:
-        return Ensemble([receiver])
+        return Ensemble([as_classifier(receiver, signal)])
     for module in receiver, *(receiver.detector.modules() if receiver.detector else ()):
         refuse_hooks(module)
     return Ensemble(*(getattr(receiver, name) for name in receiver.stored))
@@ -223,5 +242,7 @@ def certify(
     if not isinstance(reception, Reception):
         raise InputError("certify takes a Reception, such as Channel()(encoder(images))")
     reception = reception[torch.arange(len(reception))]  # a copy is no inference tensor
-    proof = Proof(Prover(certifier, threat_named(threat), noise), _checked(receiver), reception)
-    return proof.certificate(float(psr_db), proof.largest_psr() if search else None)
+    signal = reception.received
+    how = _checked(receiver, signal), signal, certifier, threat_named(threat), noise
+    prepared = PreparedReceiver(ReceiverCertifier.build(*how), reception)
+    return prepared.certificate(float(psr_db), prepared.largest_psr() if search else None)

@@ -17,6 +17,6 @@ def jamming(description: str | None, argv: Sequence[str] | None = None) -> None:
 def figures(description: str | None, argv: Sequence[str] | None = None) -> None:
     settings = parse_figures(description, argv)
     with plain_errors():
-        from rome_bridge.experiment.album import draw_all
+        from rome_bridge.experiment.paper_figures import draw_all
 
         print(f"Saved in {draw_all(settings)}")

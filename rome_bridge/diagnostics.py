@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from lipsense.bounds.lirpa.certifiers import Crown
-from rome_bridge.certification import Prover
+from rome_bridge.certification import ReceiverCertifier
 from rome_bridge.channel import Reception, symbol_count
-from rome_bridge.ensemble import Ensemble
+from rome_bridge.models.ensemble import Ensemble
 from rome_bridge.threat import ENERGY
 
 
@@ -30,11 +30,11 @@ def diagnose(
     receiver: Ensemble, reception: Reception, psr_db: float, weights: Tensor
 ) -> Diagnostics:
     """From CROWN's planes over the ε + η ball. `weights` [batch, experts] mixes them (eq. 32)."""
-    prover, sent = Prover("crown", ENERGY, "ball"), reception.sent
-    radius = prover.radii(reception, psr_db)[ENERGY]
-    planes = []
-    for expert, sharpness in zip(receiver.members, receiver.sharpness, strict=True):
-        engine = prover.engines(expert, sent)[ENERGY]
+    sent, planes = reception.sent, []
+    certifier = ReceiverCertifier.build(receiver.uniform(), sent, "crown", ENERGY, "ball")
+    radius = certifier.radii(reception, psr_db)[ENERGY]
+    for engines, sharpness in zip(certifier.engines, receiver.sharpness, strict=True):
+        engine = engines[ENERGY]
         assert isinstance(engine, Crown)
         found = map(engine.relaxation.planes, sent.split(1), radius.split(1))
         joined = [torch.cat([slopes, offsets[..., None]], 3) for slopes, offsets in found]

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 
 from lipsense.threat import per_sample
 from rome_bridge.channel import Reception
-from rome_bridge.generator import Generator
+from rome_bridge.models.generator import Generator
 from rome_bridge.threat import ENERGY, Power, Threat, amplitude
 
 Scores = Callable[[Tensor], Tensor]  # signals -> class scores

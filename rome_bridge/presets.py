@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from rome_bridge.networks import Stages
+from rome_bridge.models.networks import Stages
 
 
 @dataclass(frozen=True)

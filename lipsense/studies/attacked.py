@@ -23,7 +23,7 @@ from lipsense.reasoning.decision import Reasoner
 from lipsense.reasoning.interface import Interface
 from lipsense.reasoning.knowledge_base import KnowledgeBase
 from lipsense.studies.settings import AttackedSettings
-from lipsense.studies.workshop import Workshop, attribute_table, coded
+from lipsense.studies.study import Study, attribute_table, coded
 
 MOST_POISONED = 4
 _KEYS = ("backend", "masking", "norm", "eps", "poisoned")
@@ -47,16 +47,16 @@ def _plots(results: Results) -> dict[str, bytes]:
     return draw(rows, results.run["data"], "figure2")
 
 
-def _sensor(shop: Workshop, name: str, eps: float, holds: Tensor, poison: float) -> Classifier:
+def _sensor(study: Study, name: str, eps: float, holds: Tensor, poison: float) -> Classifier:
     """One logit, from a balanced sample, so that its threshold is 0."""
-    truth = holds[shop.data.train.y].long()
+    truth = holds[study.data.train.y].long()
     rows = torch.multinomial(1 / truth.bincount()[truth].double(), _POOL, replacement=True)
-    split = Split(shop.data.train.x[rows], truth[rows] ^ (torch.rand(_POOL) < poison))
-    data = replace(shop.data, train=split, classes=["no", "yes"])
+    split = Split(study.data.train.x[rows], truth[rows] ^ (torch.rand(_POOL) < poison))
+    data = replace(study.data, train=split, classes=["no", "yes"])
     kb = KnowledgeBase.parse(rules.one_of(range(2)), ["Class(1)"])
-    reasoner, epochs = Reasoner(kb, kb.atoms), shop.settings.epochs
-    samples = epochs * len(shop.data.train) if epochs else _SAMPLES
-    backend = shop.backend(name, eps, data, reasoner)
+    reasoner, epochs = Reasoner(kb, kb.atoms), study.settings.epochs
+    samples = epochs * len(study.data.train) if epochs else _SAMPLES
+    backend = study.backend(name, eps, data, reasoner)
     return training.train(backend, data, reasoner, epochs=samples / _POOL, label=f"{name} sensor")
 
 
@@ -68,12 +68,12 @@ def _defence(model: Classifier, test: Split, norm: str, eps: float) -> float:
     return 1 + probability_margins(margins).amin(1).mean().item()
 
 
-def _cell(shop: Workshop, table: Tensor, poison: float, name: str, eps: float, seed: int) -> None:
+def _cell(study: Study, table: Tensor, poison: float, name: str, eps: float, seed: int) -> None:
     def sensor(index: int, poisoned: bool) -> Classifier:
-        train = functools.partial(_sensor, shop, name, eps, table[:, index], poison * poisoned)
-        return shop.kept(train, seed, name, "poisoned" if poisoned else "honest", index, eps)
+        train = functools.partial(_sensor, study, name, eps, table[:, index], poison * poisoned)
+        return study.model(train, seed, name, "poisoned" if poisoned else "honest", index, eps)
 
-    test, norm, count = shop.test, shop.settings.norm, table.shape[1]
+    test, norm, count = study.test, study.settings.norm, table.shape[1]
     victims = torch.randperm(count, generator=torch.Generator().manual_seed(seed)).tolist()
     # Between the joint probabilities of readings that fit a class, and of ones that miss by one.
     floor = 0.3 * torch.tensor(Interface.limit).sigmoid().item() ** count / len(table)
@@ -83,7 +83,7 @@ def _cell(shop: Workshop, table: Tensor, poison: float, name: str, eps: float, s
         model = Classifier(
             layers.Regions([[]] * count, [each.network for each in sensors]),
             reasoner.replace(interface=Interface(threshold=0.5, floor=floor, mask=mask)),
-            domain=shop.data.domain,
+            domain=study.data.domain,
             settings=sensors[0].settings,
         )
         (outcome,) = evaluate(model, test, norm, eps, [None], [None], seed, steps=10, restarts=1)
@@ -103,20 +103,20 @@ def _cell(shop: Workshop, table: Tensor, poison: float, name: str, eps: float, s
             "guaranteed": guaranteed.double().mean().item(),
             "train_seconds": sum(each.settings["train_seconds"] for each in sensors),
         }
-        shop.results.add(fields, outcome, shop.experiment.index, test.y)
+        study.results.add(fields, outcome, study.experiment.index, test.y)
 
 
 def run(settings: AttackedSettings) -> Results:
-    shop = Workshop(settings, ["groupsort", "cnn-ibp"])
+    study = Study(settings, ["groupsort", "cnn-ibp"])
     if "cnn-smoothing" in settings.backend:
         raise InputError("separate sensors need a backend whose bounds are proofs")
     if settings.code == "rules":
-        table = attribute_table(shop.reasoner)
+        table = attribute_table(study.reasoner)
     else:
-        classes = len(shop.data.classes)
+        classes = len(study.data.classes)
         table = torch.from_numpy(hadamard(1 << (classes - 1).bit_length())[:classes, 1:] > 0)
     coded(table, False).replace(interface=Interface(threshold=0.5, floor=0.5, mask=True))
     layout = Layout(_KEYS, lambda rows: tables.accuracies(rows, _KEYS, **_EXTRA), _plots)
-    for cell in shop.cells(layout):
-        _cell(shop, table, settings.poison, *cell)
-    return shop.results
+    for cell in study.cells(layout):
+        _cell(study, table, settings.poison, *cell)
+    return study.results

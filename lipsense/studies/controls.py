@@ -17,7 +17,7 @@ from lipsense.model import Classifier
 from lipsense.network import freeze
 from lipsense.rules import reasoner_for
 from lipsense.specification import Goal
-from lipsense.studies.workshop import Workshop, attribute_table, coded
+from lipsense.studies.study import Study, attribute_table, coded
 
 _KEYS = ("backend", "certifier", "control", "norm", "eps")
 CONTROLS = ("rules", "no rules", "random attributes", "learned head")
@@ -55,32 +55,32 @@ def _shuffled(table: Tensor) -> Tensor:
     return table.gather(0, torch.rand(table.shape).argsort(0))
 
 
-def _train(shop: Workshop, name: str, eps: float, control: str) -> Classifier:
-    data, reasoner, table = shop.data, shop.reasoner, attribute_table(shop.reasoner)
+def _train(study: Study, name: str, eps: float, control: str) -> Classifier:
+    data, reasoner, table = study.data, study.reasoner, attribute_table(study.reasoner)
     plain = reasoner_for(data.classes, None)
     if control == "random attributes":
         reasoner = coded(_shuffled(table), class_sensors=True)
-    backend = shop.backend(name, eps, data, plain if control == "no rules" else reasoner)
+    backend = study.backend(name, eps, data, plain if control == "no rules" else reasoner)
     if control == "learned head":
         start = torch.randn(len(data.classes), backend.task.sensors)
-        backend = WithHead(backend, start).to(shop.experiment.device)
+        backend = WithHead(backend, start).to(study.experiment.device)
     reasoner = plain if control in ("no rules", "learned head") else reasoner
     label = f"train {name}, {control}"
-    return training.train(backend, data, reasoner, epochs=shop.settings.epochs, label=label)
+    return training.train(backend, data, reasoner, epochs=study.settings.epochs, label=label)
 
 
 def run(settings: Settings) -> Results:
-    shop = Workshop(settings)
-    attribute_table(shop.reasoner)
+    study = Study(settings)
+    attribute_table(study.reasoner)
     plots = functools.partial(radius_plots, keys=_KEYS)
-    for name, eps, seed in shop.cells(
+    for name, eps, seed in study.cells(
         Layout(_KEYS, functools.partial(tables.accuracies, keys=_KEYS), plots)
     ):
         for control in CONTROLS:
-            train = functools.partial(_train, shop, name, eps, control)
-            model = shop.kept(train, seed, name, control, eps)
-            (outcome,) = evaluate(model, shop.test, settings.norm, eps, [None], [None], seed)
+            train = functools.partial(_train, study, name, eps, control)
+            model = study.model(train, seed, name, control, eps)
+            (outcome,) = evaluate(model, study.test, settings.norm, eps, [None], [None], seed)
             fields = {"backend": name, "seed": seed, "control": control}
             fields["train_seconds"] = model.settings["train_seconds"]
-            shop.results.add(fields, outcome, shop.experiment.index, shop.test.y)
-    return shop.results
+            study.results.add(fields, outcome, study.experiment.index, study.test.y)
+    return study.results

@@ -9,10 +9,10 @@ from torch import Tensor
 from lipsense.attack import search
 from lipsense.devices import clock
 from lipsense.experiment.evaluation import Outcome, judge, survivors
-from rome_bridge.certification import Certificate, Proof, Prover
+from rome_bridge.certification import Certificate, PreparedReceiver, ReceiverCertifier
 from rome_bridge.channel import Reception
-from rome_bridge.ensemble import Ensemble
 from rome_bridge.jammers import Jammer
+from rome_bridge.models.ensemble import Ensemble
 from rome_bridge.threat import Threat
 
 
@@ -64,27 +64,24 @@ class Trial:
 
 
 def _certificates(
-    receiver: Ensemble, trial: Trial, prover: Prover, rows: Tensor
+    trial: Trial, certifier: ReceiverCertifier, rows: Tensor
 ) -> Iterator[tuple[Certificate, float]]:
     """One for each PSR, with the seconds that predicting and certifying at that PSR alone took."""
     reception, device = trial.reception[rows], rows.device
-    Proof(prover, receiver, reception[:1])  # constants and graphs are made once, off the clock
     start = clock(device)
-    proof = Proof(prover, receiver, reception)
+    prepared = PreparedReceiver(certifier, reception)
     predicting = clock(device) - start
-    known = proof.largest_psr()
+    known = prepared.largest_psr()
     for psr_db in trial.jammed:
         start = clock(device)
-        yield proof.certificate(psr_db, known), predicting + clock(device) - start
+        yield prepared.certificate(psr_db, known), predicting + clock(device) - start
 
 
 @torch.no_grad()
-def evaluate(
-    receiver: Ensemble, trial: Trial, jobs: Sequence[tuple[Prover, Tensor]]
-) -> Iterator[Finding]:
-    """A finding for each PSR and each prover with its rows. They all share the attacks."""
-    labels, reception = trial.labels, trial.reception
-    by_power = zip(*(list(_certificates(receiver, trial, *job)) for job in jobs), strict=True)
+def evaluate(trial: Trial, jobs: Sequence[tuple[ReceiverCertifier, Tensor]]) -> Iterator[Finding]:
+    """A finding for each PSR and each (certifier, rows). All share one receiver and attack."""
+    labels, reception, receiver = trial.labels, trial.reception, jobs[0][0].receiver
+    by_power = zip(*(list(_certificates(trial, *job)) for job in jobs), strict=True)
     clean = resisted = alive = receiver(reception.received).argmax(1) == labels
     for (psr_db, signals), timed in zip(trial.jammed.items(), by_power, strict=True):
         proven = torch.zeros_like(clean)

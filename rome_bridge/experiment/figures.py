@@ -13,10 +13,10 @@ from lipsense.experiment.panels import points
 from lipsense.experiment.tables import Row
 from lipsense.network import CHUNK
 from rome_bridge.channel import Channel, Reception
-from rome_bridge.ensemble import Ensemble
 from rome_bridge.experiment.report import ACCURACY
 from rome_bridge.jammers import Fgsm, Gaussian, Generated, Jammer, Pgd
 from rome_bridge.levels import GRID, Levels
+from rome_bridge.models.ensemble import Ensemble
 from rome_bridge.training import attackers, defences
 from rome_bridge.training.system import EXPERTS, System, as_receiver
 
@@ -26,7 +26,7 @@ _DETECTION = "power level", "detection accuracy (%)"
 _CHANNELS = "awgn", "rayleigh", "rician:1", "rician:2", "rician:3"
 
 
-class Study:
+class FigureSetup:
     """One trained system, and the test signals that every figure shares."""
 
     def __init__(self, system: System, test: Split, seed: int) -> None:
@@ -112,91 +112,91 @@ class Study:
     def _fitted_levels(self, jammer: Jammer) -> Levels:
         """From the experts' accuracies on training images."""
         experts, train = self.system.resnet_experts(ideal=True), self.system.data.train
-        sample = Study(
+        sample = FigureSetup(
             self.system, train[train.spread_sample(1000)].to(self.sent.device), self.seed
         )
         singles = [experts.expert(index) for index in range(EXPERTS)]
         return Levels.fitted(sample.accuracies(singles, jammer, powers=GRID))
 
 
-def _attacks(study: Study) -> Iterator[list[Row]]:
-    threat, victim = study.system.threat, study.undefended
+def _attacks(setup: FigureSetup) -> Iterator[list[Row]]:
+    threat, victim = setup.system.threat, setup.undefended
     fixed = {
-        f"PG, trained at {psr_db:g} dB": study.generated(span=(psr_db, psr_db), anticipates=False)
+        f"PG, trained at {psr_db:g} dB": setup.generated(span=(psr_db, psr_db), anticipates=False)
         for psr_db in (-15.0, -8.0, -1.0)
     }
     rivals: dict[str, Jammer] = {
         "Gaussian": Gaussian(threat),
         "FGSM": Fgsm(victim.surrogate, threat),
         "PGD": Pgd(victim.surrogate, threat),
-        "PGM": study.generated(anticipates=False),
+        "PGM": setup.generated(anticipates=False),
     }
     for panel, jammers in ("(a) fixed-power generators", fixed), ("(b) other jammers", rivals):
-        for name, jammer in ({"APG": study.generated()} | jammers).items():
-            yield study.curves(panel, {name: victim}, jammer)
+        for name, jammer in ({"APG": setup.generated()} | jammers).items():
+            yield setup.curves(panel, {name: victim}, jammer)
 
 
-def _detector_output(study: Study) -> Iterator[list[Row]]:
-    means = torch.stack([study.level_probabilities("general", p).mean(0) for p in GRID])
+def _detector_output(setup: FigureSetup) -> Iterator[list[Row]]:
+    means = torch.stack([setup.level_probabilities("general", p).mean(0) for p in GRID])
     for level, column in enumerate(100 * means.T):
         axes = "PSR (dB)", "mean probability (%)"
         yield points("general case", axes, f"L{level}", GRID, column.tolist())
 
 
-def _detection_by_snr(study: Study) -> Iterator[list[Row]]:
+def _detection_by_snr(setup: FigureSetup) -> Iterator[list[Row]]:
     for case in CASES:
         for snr_db in 7, 10, 13:
-            channel = replace(study.system.channel, snr_db=snr_db)
-            yield study.detection(f"{case} case", f"SNR {snr_db} dB", case, channel)
+            channel = replace(setup.system.channel, snr_db=snr_db)
+            yield setup.detection(f"{case} case", f"SNR {snr_db} dB", case, channel)
 
 
-def _detection_by_channel(study: Study) -> Iterator[list[Row]]:
+def _detection_by_channel(setup: FigureSetup) -> Iterator[list[Row]]:
     for name in _CHANNELS:
-        yield study.detection(
-            "general case", name, "general", replace(study.system.channel, name=name)
+        yield setup.detection(
+            "general case", name, "general", replace(setup.system.channel, name=name)
         )
 
 
-def _cases(study: Study) -> Iterator[list[Row]]:
+def _cases(setup: FigureSetup) -> Iterator[list[Row]]:
     for case in CASES:
-        receiver, jammer, _ = study.case(case)
+        receiver, jammer, _ = setup.case(case)
         experts = {f"G{index}": receiver.expert(index) for index in range(EXPERTS)}
-        yield study.curves(f"{case} case", {"ROME": receiver, **experts}, jammer)
+        yield setup.curves(f"{case} case", {"ROME": receiver, **experts}, jammer)
     for case in CASES:
-        receiver, jammer, _ = study.case(case)
+        receiver, jammer, _ = setup.case(case)
         for snr_db in 1, 4, 7, 13:
-            channel = replace(study.system.channel, snr_db=snr_db)
+            channel = replace(setup.system.channel, snr_db=snr_db)
             named = {f"ROME, SNR {snr_db} dB": receiver}
-            yield study.curves(f"{case} case, by SNR", named, jammer, channel)
+            yield setup.curves(f"{case} case, by SNR", named, jammer, channel)
 
 
-def _number_of_experts(study: Study) -> Iterator[list[Row]]:
-    receivers = {f"N = {count}": study.system.rome(Levels.even(count)) for count in range(2, 6)}
-    yield study.curves("general case", {"N = 1": study.undefended, **receivers}, study.generated())
+def _number_of_experts(setup: FigureSetup) -> Iterator[list[Row]]:
+    receivers = {f"N = {count}": setup.system.rome(Levels.even(count)) for count in range(2, 6)}
+    yield setup.curves("general case", {"N = 1": setup.undefended, **receivers}, setup.generated())
 
 
-def _channels(study: Study) -> Iterator[list[Row]]:
-    receiver, jammer, _ = study.case("general")
+def _channels(setup: FigureSetup) -> Iterator[list[Row]]:
+    receiver, jammer, _ = setup.case("general")
     for name in _CHANNELS:
-        channel = replace(study.system.channel, name=name)
-        yield study.curves("general case", {name: receiver}, jammer, channel)
+        channel = replace(setup.system.channel, name=name)
+        yield setup.curves("general case", {name: receiver}, jammer, channel)
 
 
-def _defences(study: Study) -> Iterator[list[Row]]:
-    system, start, lesson = study.system, study.start, study.system.frozen()
+def _defences(setup: FigureSetup) -> Iterator[list[Row]]:
+    system, start, context = setup.system, setup.start, setup.system.frozen()
     pgm = system.against_baseline(anticipates=False)
     rivals = {
         "no defence": start,
         "adversarial training": system.hardened(Levels.even(2).spans[0]),
-        "SemMixed": system.stage("semmixed", lambda: defences.sem_mixed(start, lesson, pgm)),
-        "GAN-inspired": system.stage("gan", lambda: defences.gan_inspired(start, lesson)),
+        "SemMixed": system.stage("semmixed", lambda: defences.sem_mixed(start, context, pgm)),
+        "GAN-inspired": system.stage("gan", lambda: defences.gan_inspired(start, context)),
     }
     receivers = {name: as_receiver(model) for name, model in rivals.items()}
-    receivers |= {f"ROME, {case} case": study.case(case)[0] for case in CASES[:2]}
-    yield study.curves("under the APG", receivers, study.generated())
+    receivers |= {f"ROME, {case} case": setup.case(case)[0] for case in CASES[:2]}
+    yield setup.curves("under the APG", receivers, setup.generated())
 
 
-FIGURES: dict[str, tuple[str, Callable[[Study], Iterator[list[Row]]]]] = {
+FIGURES: dict[str, tuple[str, Callable[[FigureSetup], Iterator[list[Row]]]]] = {
     "9": ("Jammers against the undefended receiver", _attacks),
     "10": ("The detector's output", _detector_output),
     "11": ("Detection by case and SNR", _detection_by_snr),

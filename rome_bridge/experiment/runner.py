@@ -12,17 +12,17 @@ from lipsense.experiment.results import Results, file_stem
 from lipsense.model import Classifier
 from lipsense.rules import reasoner_for
 from lipsense.team import progress_bar
-from rome_bridge import storage
-from rome_bridge.certification import Prover
+from rome_bridge.certification import ReceiverCertifier
 from rome_bridge.channel import symbol_count
-from rome_bridge.ensemble import Ensemble
 from rome_bridge.experiment.evaluation import Trial, evaluate
 from rome_bridge.experiment.report import LAYOUT
 from rome_bridge.experiment.scenario import Scenario
 from rome_bridge.experiment.settings import JammingSettings
 from rome_bridge.jammers import Gaussian, Generated, Jammer
-from rome_bridge.link import Link
-from rome_bridge.networks import DecidingEncoder
+from rome_bridge.models import storage
+from rome_bridge.models.ensemble import Ensemble
+from rome_bridge.models.link import Link
+from rome_bridge.models.networks import DecidingEncoder
 from rome_bridge.training.system import RESNET, System, sensor_backend
 from rome_bridge.training.transmitters import codeword_control, untrained_baseline
 
@@ -30,11 +30,10 @@ _SLOW = {"cap", "crown", "alpha-crown"}
 _CONTROL = "linear", "codeword"  # the backend and encoder of the transmitter that classifies
 
 
-def _receivers(link: Link) -> dict[str, Ensemble]:
-    whole = link.receiver
-    if link.settings["encoder"] == _CONTROL[1]:
+def _receivers(whole: ReceiverCertifier, encoder: str) -> dict[str, ReceiverCertifier]:
+    if encoder == _CONTROL[1]:
         return {"codeword": whole}
-    experts = {f"expert-{index}": whole.expert(index) for index in range(len(whole.members))}
+    experts = {f"expert-{i}": whole.expert(i) for i in range(len(whole.receiver.members))}
     return {"ensemble": whole, **experts, "uniform": whole.uniform()}
 
 
@@ -86,9 +85,10 @@ class Jamming:
         return results.finish()
 
     def _checkpoint_cells(self, link: Link) -> list[tuple[str, str]]:
-        settings, made = self.settings, link.settings
-        check_checkpoint(settings, made, link.classes, self.scenario.data)
-        cell = str(made.setdefault("backend", "checkpoint")), str(made.setdefault("encoder", "own"))
+        settings, metadata = self.settings, link.settings
+        check_checkpoint(settings, metadata, link.classes, self.scenario.data)
+        backend = metadata.setdefault("backend", "checkpoint")
+        cell = str(backend), str(metadata.setdefault("encoder", "own"))
         if settings.rules or set(settings.encoder) - {cell[1]}:
             raise InputError(f"the checkpoint brings its own rules and its {cell[1]} encoder")
         link.encode(self.scenario.test.x[:1])
@@ -110,13 +110,13 @@ class Jamming:
             expert, own = Classifier(baseline.classifier.network), None
             if backend != RESNET:
                 shape = tuple(signal.shape[1:])
-                made = sensor_backend(backend, 2, -10, shape, scenario.threat, scenario.preset)
-                expert, own = Classifier(made.eval().finish(signal)), made.certifier
+                untrained = sensor_backend(backend, 2, -10, shape, scenario.threat, scenario.preset)
+                expert, own = Classifier(untrained.eval().finish(signal)), untrained.certifier
         usual = ["radius", "interval"] if own == "interval" else ["radius", "ibp", "crown"]
         names = list(dict.fromkeys(self.settings.certifier or usual))
         try:
             for name in names:
-                Prover(name, scenario.threat).engines(expert, signal)
+                ReceiverCertifier.build(Ensemble([expert]), signal, name, scenario.threat)
         except InputError as error:
             raise InputError(f"{backend}: {error}") from None
         return names
@@ -129,10 +129,10 @@ class Jamming:
         encoder: nn.Module
         if (backend, mode) == _CONTROL:
             baseline = loaded.encoder.baseline if loaded else system.baseline()
-            encoder, receiver = codeword_control(baseline, system.lesson(baseline.encoder).shape)
+            encoder, receiver = codeword_control(baseline, system.context(baseline.encoder).shape)
         else:
             encoder, receiver = system.encoder(backend, mode), system.receiver(backend, mode)
-        made = {
+        metadata = {
             "dataset": scenario.data.name,
             "layout": scenario.data.layout,
             "domain": scenario.data.domain,
@@ -143,8 +143,8 @@ class Jamming:
             "seed": seed,
             "train_seconds": sum(system.stages.used.values()),
         }
-        made = (loaded.settings if loaded else made) | {"backend": backend, "encoder": mode}
-        return Link(encoder, receiver, scenario.test.x.shape[1:], scenario.data.classes, made)
+        metadata = (loaded.settings if loaded else metadata) | {"backend": backend, "encoder": mode}
+        return Link(encoder, receiver, scenario.test.x.shape[1:], scenario.data.classes, metadata)
 
     def _trial(self, link: Link, system: System, seed: int) -> Trial:
         scenario, threat, preset = self.scenario, self.scenario.threat, self.scenario.preset
@@ -160,15 +160,14 @@ class Jamming:
                 reception, scenario.test.y, threat, self.settings.psr, jammers, effort
             )
 
-    def _jobs(self, backend: str) -> list[tuple[Prover, Tensor]]:
+    def _jobs(self, backend: str) -> list[tuple[str, Tensor]]:
         """Quick certifiers run on all samples. If there is a slow one, all run on the subset."""
         scenario, names = self.scenario, self.certifiers[backend]
         everything = torch.arange(len(scenario.test), device=scenario.device)
-        provers = {name: Prover(name, scenario.threat, self.settings.noise) for name in names}
         if len(scenario.subset) == len(everything) or not _SLOW & set(names):
-            return [(prover, everything) for prover in provers.values()]
-        jobs = [(prover, everything) for name, prover in provers.items() if name not in _SLOW]
-        return jobs + [(prover, scenario.subset.to(scenario.device)) for prover in provers.values()]
+            return [(name, everything) for name in names]
+        jobs = [(name, everything) for name in names if name not in _SLOW]
+        return jobs + [(name, scenario.subset.to(scenario.device)) for name in names]
 
     def _evaluate(self, link: Link, system: System, cell: dict, results: Results) -> None:
         scenario = self.scenario
@@ -181,10 +180,15 @@ class Jamming:
             "noise": self.settings.noise,
             "symbols": symbol_count(trial.reception.sent),
         }
+        receivers: dict[str, dict[str, ReceiverCertifier]] = {}
+        for certifier in self.certifiers[cell["backend"]]:
+            how = trial.reception.received, certifier, scenario.threat, self.settings.noise
+            whole = ReceiverCertifier.build(link.receiver, *how)
+            receivers[certifier] = _receivers(whole, cell["encoder"])
         label = f"certify {cell['backend']}, {cell['encoder']}"
-        for name, receiver in progress_bar(_receivers(link).items(), desc=label):
-            own = [job for job in jobs if len(job[1]) == len(jobs[0][1])]
-            for found in evaluate(receiver, trial, own if name == "uniform" else jobs):
+        for name in progress_bar(receivers[certifier], desc=label):
+            own = [job for job in jobs if name != "uniform" or len(job[1]) == len(jobs[0][1])]
+            for found in evaluate(trial, [(receivers[c][name], rows) for c, rows in own]):
                 results.add(
                     fields | {"receiver": name, "psr_db": found.psr_db, "jammers": found.jammers},
                     found.outcome,

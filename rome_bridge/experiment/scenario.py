@@ -13,22 +13,22 @@ from lipsense.plugins import user_module
 from lipsense.reasoning.decision import Reasoner
 from rome_bridge.channel import Channel
 from rome_bridge.experiment.settings import LinkOptions
+from rome_bridge.models.recorded import encoded
 from rome_bridge.presets import PRESETS
-from rome_bridge.recorded import encoded
 from rome_bridge.threat import threat_named
 from rome_bridge.training.stages import Stages
 from rome_bridge.training.system import System
 
 
 class Scenario:
-    """`made` is a checkpoint's settings, which supply the defaults."""
+    """`metadata` is a checkpoint's settings, which supply the defaults."""
 
-    def __init__(self, options: LinkOptions, made: dict[str, Any]) -> None:
+    def __init__(self, options: LinkOptions, metadata: dict[str, Any]) -> None:
         self.options, self.device = options, choose_device(options.device)
-        snr_db = made.get("snr_db", 13.0) if options.snr is None else options.snr
-        self.channel = Channel(options.channel or made.get("channel", "awgn"), snr_db)
-        self.threat = threat_named(options.threat or made.get("threat", "energy"))
-        self.data = choose_data(options, made)[1]
+        snr_db = metadata.get("snr_db", 13.0) if options.snr is None else options.snr
+        self.channel = Channel(options.channel or metadata.get("channel", "awgn"), snr_db)
+        self.threat = threat_named(options.threat or metadata.get("threat", "energy"))
+        self.data = choose_data(options, metadata)[1]
         if options.own_encoder:
             own = user_module(options.own_encoder, options.weights, "encoder").to(self.device)
             self.data = encoded(self.data, own, self.device)
@@ -36,7 +36,7 @@ class Scenario:
             raise InputError("--weights goes with --own-encoder")
         single = (Split(split.x.float(), split.y) for split in (self.data.train, self.data.test))
         self.data = replace(self.data, train=next(single), test=next(single))
-        self.preset = PRESETS[made.get("preset", options.preset)]
+        self.preset = PRESETS[metadata.get("preset", options.preset)]
         if options.epochs:
             samples = math.ceil(options.epochs * len(self.data.train))
             self.preset = replace(

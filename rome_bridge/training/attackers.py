@@ -4,36 +4,36 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from rome_bridge.channel import Reception
-from rome_bridge.ensemble import Ensemble
-from rome_bridge.generator import Generator
 from rome_bridge.jammers import Generated
 from rome_bridge.levels import Levels, uniform
-from rome_bridge.training.lesson import Lesson
+from rome_bridge.models.ensemble import Ensemble
+from rome_bridge.models.generator import Generator
+from rome_bridge.training.context import TrainingContext
 
 
-def untrained_generator(lesson: Lesson, anticipates: bool) -> Generator:
-    sizes, width = lesson.preset.baseline, lesson.preset.generator_width
-    if width is None and not lesson.images.layout.get("symbols"):
+def untrained_generator(context: TrainingContext, anticipates: bool) -> Generator:
+    sizes, width = context.preset.baseline, context.preset.generator_width
+    if width is None and not context.images.layout.get("symbols"):
         return Generator(
-            list(lesson.images.train.x.shape[1:]), sizes.stem, sizes.stages, anticipates
+            list(context.images.train.x.shape[1:]), sizes.stem, sizes.stages, anticipates
         )
-    (channels, *size), width = lesson.shape, width or sizes.stem
+    (channels, *size), width = context.shape, width or sizes.stem
     return Generator([3, *size], width, [(width, 1, 1), (channels, 1, 1)], anticipates)
 
 
 def train_generator(
-    victim: Ensemble, lesson: Lesson, span: tuple[float, float], anticipates: bool
+    victim: Ensemble, context: TrainingContext, span: tuple[float, float], anticipates: bool
 ) -> Generator:
     """Maximise the victim's cross-entropy at PSRs within `span` (equation 7)."""
-    jammer = Generated(untrained_generator(lesson, anticipates), lesson.threat)
+    jammer = Generated(untrained_generator(context, anticipates), context.threat)
     victim.requires_grad_(False)
 
     def loss(reception: Reception, labels: Tensor) -> Tensor:
         jammed = jammer(reception, labels, uniform(len(labels), span, labels.device))
         return -F.nll_loss(victim.surrogate(jammed, 128), labels)
 
-    lesson.fit(
-        [jammer.generator], loss, lesson.preset.generator_samples, "generator", untrained=True
+    context.fit(
+        [jammer.generator], loss, context.preset.generator_samples, "generator", untrained=True
     )
     return jammer.generator
 
@@ -48,9 +48,9 @@ def receiver_loss(receiver: Ensemble, signal: Tensor, labels: Tensor, levels: Te
     return F.cross_entropy(votes.mean(1), labels) + evasion.mean()
 
 
-def train_worst_case(receiver: Ensemble, levels: Levels, lesson: Lesson) -> Generator:
+def train_worst_case(receiver: Ensemble, levels: Levels, context: TrainingContext) -> Generator:
     """An APG that knows every expert and the detector."""
-    jammer = Generated(untrained_generator(lesson, anticipates=True), lesson.threat)
+    jammer = Generated(untrained_generator(context, anticipates=True), context.threat)
     receiver.requires_grad_(False)
 
     def loss(reception: Reception, labels: Tensor) -> Tensor:
@@ -59,7 +59,7 @@ def train_worst_case(receiver: Ensemble, levels: Levels, lesson: Lesson) -> Gene
             receiver, jammer(reception, labels, levels.draw(drawn)), labels, drawn
         )
 
-    lesson.fit(
-        [jammer.generator], loss, lesson.preset.generator_samples, "worst-case APG", untrained=True
+    context.fit(
+        [jammer.generator], loss, context.preset.generator_samples, "worst-case APG", untrained=True
     )
     return jammer.generator

@@ -1,7 +1,8 @@
 """Chooses how much of the vote the detector may move, so that the ensemble stays certifiable.
 
 Around an unjammed signal no bound can show that the detector will notice a jammer, so the worst
-weighting gives the detector's whole share to the weakest expert. A reserve outvotes that share.
+weighting gives the detector's whole share to the weakest expert. One expert therefore keeps a fixed
+minimum weight, the reserve, which limits how far a fooled detector can shift the vote.
 """
 
 import itertools
@@ -13,10 +14,10 @@ from torch import Tensor
 from lipsense.margins import probability_margins
 from lipsense.model import Classifier
 from lipsense.search import holds
-from rome_bridge.certification import Proof, Prover
-from rome_bridge.ensemble import Ensemble
+from rome_bridge.certification import PreparedReceiver, ReceiverCertifier
 from rome_bridge.levels import GRID
-from rome_bridge.training.lesson import Lesson
+from rome_bridge.models.ensemble import Ensemble
+from rome_bridge.training.context import TrainingContext
 from rome_bridge.voting import vote_margins, weight_bounds
 
 _SAMPLES = 1000
@@ -34,14 +35,16 @@ def _unit_sharpness(model: Classifier, signal: Tensor) -> float:
 
 @torch.no_grad()
 def balance(
-    experts: list[Classifier], detector: Classifier, certifier: str, lesson: Lesson
+    experts: list[Classifier], detector: Classifier, certifier: str, context: TrainingContext
 ) -> Ensemble:
     """The ensemble that falls least short of its best expert, clean and at every PSR."""
-    reception, labels = lesson.draw(_SAMPLES)
+    reception, labels = context.draw(_SAMPLES)
     *units, focus = (_unit_sharpness(model, reception.received) for model in (*experts, detector))
-    proof = Proof(Prover(certifier, lesson.threat), Ensemble(experts, detector), reception)
+    how = Ensemble(experts, detector), reception.received, certifier, context.threat
+    prepared = PreparedReceiver(ReceiverCertifier.build(*how), reception)
     powers = [-math.inf, *GRID[::2]]
-    margins, gaps = map(torch.cat, zip(*(proof.evidence(labels, p) for p in powers), strict=True))
+    evidence = (prepared.evidence(labels, psr_db) for psr_db in powers)
+    margins, gaps = map(torch.cat, zip(*evidence, strict=True))
     weights = weight_bounds(gaps * focus)
     scaled = margins * margins.new_tensor(units)[:, None]
     leads = {factor: probability_margins(scaled * factor) for factor in _SHARPENINGS}

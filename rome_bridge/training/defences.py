@@ -8,43 +8,46 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from rome_bridge.channel import Reception
-from rome_bridge.generator import Generator
 from rome_bridge.jammers import Agent, Generated, Jammer
 from rome_bridge.levels import SPAN, uniform
-from rome_bridge.networks import ResNet
+from rome_bridge.models.generator import Generator
+from rome_bridge.models.networks import ResNet
 from rome_bridge.training.attackers import untrained_generator
-from rome_bridge.training.lesson import Lesson
+from rome_bridge.training.context import TrainingContext
 
 
-def _agent(model: ResNet, lesson: Lesson) -> Agent:
+def _agent(model: ResNet, context: TrainingContext) -> Agent:
     def scores(signal: Tensor) -> Tensor:  # the attack's passes must not move the statistics
         found = model.eval()(signal)
         model.train()
         return found
 
-    return Agent(scores, lesson.threat, lesson.preset.agent_steps, lesson.ceiling)
+    return Agent(scores, context.threat, context.preset.agent_steps, context.ceiling)
 
 
 def adversarial_training(
-    start: ResNet, lesson: Lesson, span: tuple[float, float], known: Generator | None = None
+    start: ResNet,
+    context: TrainingContext,
+    span: tuple[float, float],
+    known: Generator | None = None,
 ) -> ResNet:
     """Equation 12 at PSRs within `span`, against PGD or against a `known` generator."""
     model = copy.deepcopy(start).requires_grad_()
-    jammer = Generated(known, lesson.threat) if known else _agent(model, lesson)
+    jammer = Generated(known, context.threat) if known else _agent(model, context)
 
     def loss(reception: Reception, labels: Tensor) -> Tensor:
         with torch.no_grad():
             jammed = jammer(reception, labels, uniform(len(labels), span, labels.device))
         return F.cross_entropy(model(jammed), labels)
 
-    lesson.fit([model], loss, lesson.preset.defence_samples, "adversarial training")
+    context.fit([model], loss, context.preset.defence_samples, "adversarial training")
     return model
 
 
-def sem_mixed(start: ResNet, lesson: Lesson, pgm: Generator) -> ResNet:
+def sem_mixed(start: ResNet, context: TrainingContext, pgm: Generator) -> ResNet:
     """A third of each batch is clean, a third under the PGM and a third under PGD."""
     model = copy.deepcopy(start).requires_grad_()
-    jammers: list[Jammer] = [Generated(pgm, lesson.threat), _agent(model, lesson)]
+    jammers: list[Jammer] = [Generated(pgm, context.threat), _agent(model, context)]
 
     def loss(reception: Reception, labels: Tensor) -> Tensor:
         signal, psr_db = reception.received.clone(), uniform(len(labels), SPAN, labels.device)
@@ -54,16 +57,16 @@ def sem_mixed(start: ResNet, lesson: Lesson, pgm: Generator) -> ResNet:
                 signal[rows] = jammer(reception[rows], labels[rows], psr_db[rows])
         return F.cross_entropy(model(signal), labels)
 
-    lesson.fit([model], loss, lesson.preset.defence_samples, "SemMixed")
+    context.fit([model], loss, context.preset.defence_samples, "SemMixed")
     return model
 
 
-def gan_inspired(start: ResNet, lesson: Lesson) -> ResNet:
+def gan_inspired(start: ResNet, context: TrainingContext) -> ResNet:
     """A generator learns to fool the classifier and to evade a two-class detector, while both of
     those learn against it."""
     model = copy.deepcopy(start).requires_grad_()
     detector = ResNet(start.channels, start.width, 2)
-    jammer = Generated(untrained_generator(lesson, anticipates=False), lesson.threat)
+    jammer = Generated(untrained_generator(context, anticipates=False), context.threat)
 
     def loss(reception: Reception, labels: Tensor) -> Tensor:
         attacked = torch.rand(len(labels), device=labels.device) < 0.5
@@ -74,5 +77,5 @@ def gan_inspired(start: ResNet, lesson: Lesson) -> ResNet:
         return F.cross_entropy(model(signal), labels) + 0.1 * noticed
 
     modules = [model, detector, jammer.generator]
-    lesson.fit(modules, loss, lesson.preset.defence_samples, "GAN-inspired")
+    context.fit(modules, loss, context.preset.defence_samples, "GAN-inspired")
     return model

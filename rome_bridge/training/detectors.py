@@ -8,38 +8,38 @@ from torch.nn import functional as F
 
 from lipsense.data import Dataset, Split
 from rome_bridge.channel import Reception
-from rome_bridge.detector import PowerDetector
-from rome_bridge.ensemble import Ensemble
-from rome_bridge.generator import Generator
 from rome_bridge.jammers import Agent, Generated, ascend
 from rome_bridge.levels import Levels
+from rome_bridge.models.detector import PowerDetector
+from rome_bridge.models.ensemble import Ensemble
+from rome_bridge.models.generator import Generator
 from rome_bridge.training.attackers import receiver_loss
-from rome_bridge.training.lesson import Lesson
+from rome_bridge.training.context import TrainingContext
 
 _HARDENED = 0.15  # the share of batches whose agent attacks the detector too
 
 
-def _agent(experts: Ensemble, lesson: Lesson) -> Agent:
+def _agent(experts: Ensemble, context: TrainingContext) -> Agent:
     """Against one expert, picked at random."""
     victim = experts.members[int(torch.randint(len(experts.members), ()))]
-    return Agent(lambda y: victim.surrogate(y, 32), lesson.threat, lesson.preset.agent_steps)
+    return Agent(lambda y: victim.surrogate(y, 32), context.threat, context.preset.agent_steps)
 
 
 def train_detector(
-    experts: Ensemble, levels: Levels, lesson: Lesson, known: Generator | None = None
+    experts: Ensemble, levels: Levels, context: TrainingContext, known: Generator | None = None
 ) -> PowerDetector:
     """Algorithm 1, against PGD or a `known` generator. Each sample draws its own level, because
     batch norm would erase a level that a whole batch shared."""
-    preset, threat = lesson.preset, lesson.threat
+    preset, threat = context.preset, context.threat
     width, blocks = preset.baseline.expert_width, preset.detector_blocks
-    detector = PowerDetector(lesson.shape[0], width, blocks, len(levels))
+    detector = PowerDetector(context.shape[0], width, blocks, len(levels))
     receiver = Ensemble(experts.requires_grad_(False).members, detector)
 
     @torch.no_grad()
     def jam(reception: Reception, labels: Tensor, drawn: Tensor) -> Tensor:
         psr_db = levels.draw(drawn)
         if known or torch.rand(()) > _HARDENED:
-            jammer = Generated(known, threat) if known else _agent(experts, lesson)
+            jammer = Generated(known, threat) if known else _agent(experts, context)
             return jammer(reception, labels, psr_db)
         detector.eval()
         jammed = ascend(
@@ -56,17 +56,17 @@ def train_detector(
         drawn = torch.randint_like(labels, len(levels))
         return F.cross_entropy(receiver.inspect(jam(reception, labels, drawn))[1], drawn)
 
-    lesson.fit([detector], loss, preset.detector_samples, "detector", untrained=True)
+    context.fit([detector], loss, preset.detector_samples, "detector", untrained=True)
     return detector
 
 
 @torch.no_grad()
-def level_examples(experts: Ensemble, levels: Levels, lesson: Lesson) -> Dataset:
+def level_examples(experts: Ensemble, levels: Levels, context: TrainingContext) -> Dataset:
     """Jammed signals with their levels as labels, on which a sensing backend learns to detect."""
     signals, drawn = [], []
-    for _ in range(math.ceil(min(lesson.preset.detector_samples, 100_000) / 250)):
-        reception, labels = lesson.draw(250)
+    for _ in range(math.ceil(min(context.preset.detector_samples, 100_000) / 250)):
+        reception, labels = context.draw(250)
         drawn.append(torch.randint_like(labels, len(levels)))
-        signals.append(_agent(experts, lesson)(reception, labels, levels.draw(drawn[-1])))
+        signals.append(_agent(experts, context)(reception, labels, levels.draw(drawn[-1])))
     split = Split(torch.cat(signals), torch.cat(drawn))
     return Dataset("levels", split, split[:0], [f"L{i}" for i in range(len(levels))], domain=None)

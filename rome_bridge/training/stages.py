@@ -10,7 +10,7 @@ from torch import nn
 
 from lipsense.experiment.results import file_stem
 from lipsense.files import digest
-from rome_bridge import storage
+from rome_bridge.models import storage
 
 Module = TypeVar("Module", bound=nn.Module)
 

@@ -16,16 +16,16 @@ from lipsense.model import Classifier
 from lipsense.reasoning.decision import Reasoner
 from lipsense.rules import reasoner_for
 from rome_bridge.channel import Channel
-from rome_bridge.ensemble import Ensemble
-from rome_bridge.generator import Generator
 from rome_bridge.levels import SPAN, Levels
-from rome_bridge.link import Link
-from rome_bridge.networks import Baseline, ResNet
+from rome_bridge.models.ensemble import Ensemble
+from rome_bridge.models.generator import Generator
+from rome_bridge.models.link import Link
+from rome_bridge.models.networks import Baseline, ResNet
 from rome_bridge.presets import Preset
 from rome_bridge.threat import Threat
 from rome_bridge.training import attackers, defences, detectors, transmitters
 from rome_bridge.training.balance import balance
-from rome_bridge.training.lesson import Lesson
+from rome_bridge.training.context import TrainingContext
 from rome_bridge.training.stages import Module, Stages
 
 RESNET = "resnet"
@@ -67,7 +67,7 @@ class System:
         self.reasoner = rules or reasoner_for(data.classes, None)
         release = importlib.metadata.version("lipsense")
         self._inputs = release, data.digest, data.shift, data.flip, channel, seed, preset.baseline
-        self._lessons: dict[str, Lesson] = {}
+        self._contexts: dict[str, TrainingContext] = {}
 
     def stage(self, name: str, train: Callable[[], Module], *inputs: object) -> Module:
         return self.stages.get(name, (self._inputs, self.preset, self.threat, inputs), train)
@@ -77,15 +77,15 @@ class System:
         train = functools.partial(transmitters.train_baseline, *arguments)
         return self.stages.get("baseline", self._inputs, train)
 
-    def lesson(self, encoder: nn.Module) -> Lesson:
-        if (key := _fingerprint(encoder)) not in self._lessons:
-            self._lessons = dict(list(self._lessons.items())[:1])  # each holds a training set
+    def context(self, encoder: nn.Module) -> TrainingContext:
+        if (key := _fingerprint(encoder)) not in self._contexts:
+            self._contexts = dict(list(self._contexts.items())[:1])  # each holds a training set
             setting = self.data, self.channel, self.threat, self.preset, self.device
-            self._lessons[key] = Lesson(encoder, *setting)
-        return self._lessons[key]
+            self._contexts[key] = TrainingContext(encoder, *setting)
+        return self._contexts[key]
 
-    def frozen(self) -> Lesson:
-        return self.lesson(self.baseline().encoder)
+    def frozen(self) -> TrainingContext:
+        return self.context(self.baseline().encoder)
 
     def against_baseline(
         self, span: tuple[float, float] = SPAN, anticipates: bool = True
@@ -134,14 +134,14 @@ class System:
         """Experts and a detector of one sensing backend, or the paper's general case."""
         if backend == RESNET:
             return self.rome(Levels.even(EXPERTS))
-        lesson = self.lesson(self.encoder(backend, mode))
-        levels = Levels.even(EXPERTS).capped(lesson.ceiling)
+        context = self.context(self.encoder(backend, mode))
+        levels = Levels.even(EXPERTS).capped(context.ceiling)
         about = self.about(backend, mode), levels
 
         def sensor(data: Dataset, rules: Reasoner | None, psr_db: float, part: float) -> Classifier:
             reasoner = rules or reasoner_for(data.classes, None)
             model = training.train(
-                self._backend(backend, reasoner, psr_db, lesson),
+                self._backend(backend, reasoner, psr_db, context),
                 data,
                 reasoner,
                 epochs=part * self.preset.sensor_samples / len(data.train),
@@ -151,33 +151,33 @@ class System:
 
         def expert(psr_db: float) -> Classifier:
             def train() -> Classifier:
-                return sensor(lesson.signals, self.rules, psr_db, 1)
+                return sensor(context.signals, self.rules, psr_db, 1)
 
             return self.stage("sensor", train, about, psr_db)
 
         experts = [expert(psr_db) for psr_db in levels.centres]
 
         def train_detector() -> Classifier:
-            examples = detectors.level_examples(Ensemble(experts), levels, lesson)
+            examples = detectors.level_examples(Ensemble(experts), levels, context)
             return sensor(examples, None, levels.centres[0], 0.4)
 
         detector = self.stage("sensing-detector", train_detector, about)
         certifier = "interval" if detector.settings["certifier"] == "interval" else "radius"
-        return self.stage("ensemble", lambda: balance(experts, detector, certifier, lesson), about)
+        return self.stage("ensemble", lambda: balance(experts, detector, certifier, context), about)
 
     def _generator(
         self, victim: Ensemble, encoder: nn.Module, span: tuple[float, float], anticipates: bool
     ) -> Generator:
         def train() -> Generator:
-            return attackers.train_generator(victim, self.lesson(encoder), span, anticipates)
+            return attackers.train_generator(victim, self.context(encoder), span, anticipates)
 
         about = _fingerprint(victim), victim.sharpness, _fingerprint(encoder)
         return self.stage("generator", train, about, span, anticipates)
 
     def _backend(
-        self, name: str, reasoner: Reasoner, psr_db: float, lesson: Lesson
+        self, name: str, reasoner: Reasoner, psr_db: float, context: TrainingContext
     ) -> backends.Backend:
         sensors = len(reasoner.kb.sensors)
-        backend = sensor_backend(name, sensors, psr_db, lesson.shape, self.threat, self.preset)
+        backend = sensor_backend(name, sensors, psr_db, context.shape, self.threat, self.preset)
         backend.recipe = replace(backend.recipe, batch_size=min(backend.recipe.batch_size, 256))
         return backend.to(self.device)

@@ -16,11 +16,11 @@ from lipsense.objective import Objective
 from lipsense.optimisation import optimise
 from lipsense.reasoning.decision import Reasoner
 from rome_bridge.channel import Channel
-from rome_bridge.ensemble import Ensemble
-from rome_bridge.networks import Baseline, DecidingEncoder, Encoder, ResNet
+from rome_bridge.models.ensemble import Ensemble
+from rome_bridge.models.networks import Baseline, DecidingEncoder, Encoder, ResNet
+from rome_bridge.models.recorded import Recorded
 from rome_bridge.presets import BaselineSizes
-from rome_bridge.recorded import Recorded
-from rome_bridge.training.lesson import Lesson, quickly
+from rome_bridge.training.context import TrainingContext, autocast
 
 _LAST_SHARPNESS = 30.0
 _TRUNK_SLOWDOWN = 30  # against the rate at which the baseline first trained
@@ -47,7 +47,7 @@ def train_baseline(
     baseline.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def loss_on(rows: Tensor, progress: float) -> Tensor:
-        with quickly(device):
+        with autocast(device):
             received = channel(baseline.encoder(data.augment(split.x[rows]))).received
             return F.cross_entropy(baseline.classifier(received), split.y[rows])
 
@@ -57,15 +57,15 @@ def train_baseline(
 
 
 def co_train(
-    baseline: Baseline, expert: Backend, reasoner: Reasoner, lesson: Lesson
+    baseline: Baseline, expert: Backend, reasoner: Reasoner, context: TrainingContext
 ) -> DecidingEncoder:
     """The baseline, a bottleneck and a codebook, trained with `expert` on the expert's own loss."""
-    device, data, recipe = lesson.device, lesson.images, expert.recipe
-    encoder = DecidingEncoder(copy.deepcopy(baseline), lesson.shape, 1.0).to(device)
+    device, data, recipe = context.device, context.images, expert.recipe
+    encoder = DecidingEncoder(copy.deepcopy(baseline), context.shape, 1.0).to(device)
     split, objective = data.train.to(device), Objective(reasoner, device)
 
     def loss_on(rows: Tensor, progress: float) -> Tensor:
-        with quickly(device):
+        with autocast(device):
             logits = encoder.logits(data.augment(split.x[rows]))
         encoder.sharpness = _LAST_SHARPNESS**progress
         # No receiver can undo the encoder's mistakes. Charging it for them would pull the codewords
@@ -73,13 +73,13 @@ def co_train(
         decided = logits.argmax(1)
         # A sharp softmax passes rare, huge gradients, which would undo the layers before it.
         passed = (decided == split.y[rows])[:, None] * (0.1 / encoder.sharpness)
-        received = lesson.channel(encoder.send(logits.detach().lerp(logits, passed))).received
+        received = context.channel(encoder.send(logits.detach().lerp(logits, passed))).received
         certified = expert.loss(received, functools.partial(objective, decided), progress)
         return certified + F.cross_entropy(logits, split.y[rows])
 
-    slow = lesson.preset.baseline.learning_rate / _TRUNK_SLOWDOWN / recipe.learning_rate
+    slow = context.preset.baseline.learning_rate / _TRUNK_SLOWDOWN / recipe.learning_rate
     groups = [(expert, 1), (encoder.codebook, 1), (encoder.baseline, slow)]
-    joint = Recipe(lesson.preset.co_training, 128, recipe.learning_rate, warm_up=0.1)
+    joint = Recipe(context.preset.co_training, 128, recipe.learning_rate, warm_up=0.1)
     optimise(groups, loss_on, len(split), joint, label="co-training")
     return encoder.eval()
 

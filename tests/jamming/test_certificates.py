@@ -17,8 +17,8 @@ from lipsense.margins import probability_margins
 from lipsense.reasoning.decision import Reasoner
 from rome_bridge import Channel, Ensemble, Reception, certification, certify
 from rome_bridge.channel import as_symbols, normalise_power
-from rome_bridge.detector import PowerDetector
-from rome_bridge.networks import Baseline, Encoder, ResNet
+from rome_bridge.models.detector import PowerDetector
+from rome_bridge.models.networks import Baseline, Encoder, ResNet
 from rome_bridge.threat import threat_named
 from rome_bridge.training.transmitters import codeword_control
 from rome_bridge.voting import weight_bounds, worst_mean
@@ -108,9 +108,9 @@ def test_the_attack_catches_a_certificate_that_holds_the_detector_still(monkeypa
     cert = certify(receiver, reception, -10)
     assert_close(cert.radius, reception.received[:, 0].double(), rtol=2e-3, atol=0)
     assert not broken(receiver, reception, cert, "energy")
-    honest = certification.Proof.evidence
+    honest = certification.PreparedReceiver.evidence
     monkeypatch.setattr(
-        certification.Proof,
+        certification.PreparedReceiver,
         "evidence",
         lambda self, y, psr_db: (honest(self, y, psr_db)[0], honest(self, y, -math.inf)[1]),
     )

@@ -10,11 +10,11 @@ from torch.testing import assert_close
 from lipsense import InputError
 from rome_bridge import Channel
 from rome_bridge.channel import as_symbols, normalise_power
-from rome_bridge.detector import lp_pool
-from rome_bridge.generator import Generator
 from rome_bridge.jammers import Fgsm, Gaussian, Generated, Pgd
 from rome_bridge.levels import GRID, Levels
-from rome_bridge.networks import Encoder, ResNet
+from rome_bridge.models.detector import lp_pool
+from rome_bridge.models.generator import Generator
+from rome_bridge.models.networks import Encoder, ResNet
 from rome_bridge.presets import PRESETS
 from rome_bridge.threat import ENERGY, PEAK
 

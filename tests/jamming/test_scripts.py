@@ -13,10 +13,10 @@ import rome_bridge
 from commands import refused
 from lipsense import InputError
 from rome_bridge import cli, threat
-from rome_bridge.experiment.album import read_reference
+from rome_bridge.experiment.reference import read_reference
 from rome_bridge.experiment.settings import FIGURES
 from rome_bridge.presets import PRESETS, BaselineSizes
-from rome_bridge.training import lesson, transmitters
+from rome_bridge.training import context, transmitters
 
 CHECKPOINT = Path(__file__).parents[2] / "experiments/checkpoints/mnist-jamming.safetensors"
 
@@ -34,7 +34,7 @@ def tiny(monkeypatch):
         **lengths,
     )
     monkeypatch.setitem(PRESETS, "quick", small)
-    monkeypatch.setattr(lesson, "_LEAST_SIGNALS", 500)
+    monkeypatch.setattr(context, "_LEAST_SIGNALS", 500)
 
 
 @pytest.fixture
@@ -109,7 +109,7 @@ def _interrupt(*args, **named):
 
 def test_a_jammer_that_breaks_a_certificate_stops_the_run(run, monkeypatch, capsys):
     monkeypatch.setattr(
-        "rome_bridge.certification.Prover.radii",
+        "rome_bridge.certification.ReceiverCertifier.radii",
         lambda self, reception, psr_db: {threat.ENERGY: reception.deviation * 0},
     )
     options = "--backend", "groupsort", "--encoder", "frozen", "--certifier", "radius"
@@ -145,7 +145,7 @@ def test_every_figure_is_drawn_once(run, tmp_path, lirpa, monkeypatch):
     assert pgd[-1] < 20 < 70 < gaussian[0]
     diagnosed = [row for row in rows if row["figure"] == "section4"]
     assert all(0 < r["B (diagnostic)"] <= r["largest B (diagnostic)"] for r in diagnosed)
-    monkeypatch.setattr("rome_bridge.experiment.album.Study", _interrupt)
+    monkeypatch.setattr("rome_bridge.experiment.paper_figures.FigureSetup", _interrupt)
     assert run("--figure", 9, **options) == rows
 
 
@@ -153,7 +153,7 @@ def test_stopped_figures_find_their_folder(folder, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     command = ["--dataset", str(folder), "--figure", "9"]
     with monkeypatch.context() as patch:
-        patch.setattr("rome_bridge.experiment.album.Study", _interrupt)
+        patch.setattr("rome_bridge.experiment.paper_figures.FigureSetup", _interrupt)
         with pytest.raises(SystemExit):
             cli.figures("", command)
     cli.figures("", command)

@@ -34,7 +34,7 @@ def coded(table: torch.Tensor, class_sensors: bool) -> Reasoner:
     return Reasoner(KnowledgeBase.parse(rules.class_attributes(holds), sensors), classes)
 
 
-class Workshop:
+class Study:
     """Checks the settings as the main experiment does, and keeps each trained model."""
 
     def __init__(self, settings: Settings, default_backends: Sequence[str] = ()) -> None:
@@ -58,7 +58,7 @@ class Workshop:
         task = training.task_for(data, reasoner, self.settings.norm, eps, self.settings.preset)
         return backends.create(name, task).to(self.experiment.device)
 
-    def kept(self, train: Callable[[], Classifier], seed: int, *name: object) -> Classifier:
+    def model(self, train: Callable[[], Classifier], seed: int, *name: object) -> Classifier:
         def seeded() -> Classifier:
             torch.manual_seed(seed)
             return train()

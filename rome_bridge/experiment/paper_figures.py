@@ -17,8 +17,8 @@ from lipsense.experiment.panels import draw
 from lipsense.experiment.tables import Row, rows_as_csv
 from lipsense.files import write_atomically
 from lipsense.team import progress_bar
-from rome_bridge.experiment import sheets
-from rome_bridge.experiment.figures import FIGURES, Study
+from rome_bridge.experiment import paper_tables
+from rome_bridge.experiment.figures import FIGURES, FigureSetup
 from rome_bridge.experiment.reference import BESIDE, read_reference
 from rome_bridge.experiment.scenario import Scenario
 from rome_bridge.experiment.settings import FigureSettings
@@ -26,12 +26,12 @@ from rome_bridge.experiment.settings import FigureSettings
 _INDEX = "figures.json"
 
 
-def _measure(name: str, study: Study, scenario: Scenario) -> list[Row]:
+def _measure(name: str, setup: FigureSetup, scenario: Scenario) -> list[Row]:
     if name == "table3":
-        return sheets.costs(study, scenario.test.x)
+        return paper_tables.costs(setup, scenario.test.x)
     if name == "section4":
-        return sheets.distortions(study, scenario.subset[: scenario.options.subset or 2])
-    return [row for part in FIGURES[name][1](study) for row in part]
+        return paper_tables.distortions(setup, scenario.subset[: scenario.options.subset or 2])
+    return [row for part in FIGURES[name][1](setup) for row in part]
 
 
 def _files(name: str, rows: list[Row], title: str) -> dict[str, bytes]:
@@ -39,7 +39,7 @@ def _files(name: str, rows: list[Row], title: str) -> dict[str, bytes]:
     files = {f"{stem}.csv": rows_as_csv(rows).encode()}
     if name in FIGURES:
         return files | draw(rows, f"{FIGURES[name][0]}\n{title}", stem)
-    table = sheets.as_table(rows)
+    table = paper_tables.as_table(rows)
     return files | {f"{stem}.md": table.markdown().encode(), f"{stem}.tex": table.latex().encode()}
 
 
@@ -61,11 +61,11 @@ def draw_all(settings: FigureSettings) -> Path:
         ]
         if not missing:
             continue
-        study = Study(scenario.system(folder, seed), scenario.test, seed)
+        setup = FigureSetup(scenario.system(folder, seed), scenario.test, seed)
         for name in progress_bar(missing, desc="figures"):
             with torch.random.fork_rng():
                 rows += [
-                    {"figure": name, "seed": seed} | r for r in _measure(name, study, scenario)
+                    {"figure": name, "seed": seed} | r for r in _measure(name, setup, scenario)
                 ]
             write_index(index, run, rows)
     files: dict[str, bytes] = {}

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from lipsense.model import check_range, check_shape
 from lipsense.network import CHUNK
 from rome_bridge.channel import as_signal
-from rome_bridge.ensemble import Ensemble
-from rome_bridge.networks import Part
+from rome_bridge.models.ensemble import Ensemble
+from rome_bridge.models.networks import Part
 
 
 class Link(Part):

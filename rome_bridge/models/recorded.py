@@ -11,7 +11,7 @@ from lipsense.data import Dataset, Split
 from lipsense.data.spool import collect
 from lipsense.errors import InputError
 from rome_bridge.channel import as_signal, normalise_power
-from rome_bridge.networks import Part
+from rome_bridge.models.networks import Part
 
 _SIDE, _MOST_CHANNELS = 8, 64
 

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from lipsense.errors import InputError
 from lipsense.model import Classifier, as_classifier
 from lipsense.network import CHUNK
-from rome_bridge.detector import PowerDetector
-from rome_bridge.networks import Part
+from rome_bridge.models.detector import PowerDetector
+from rome_bridge.models.networks import Part
 
 ScoresOf = Callable[[Classifier], Tensor]
 

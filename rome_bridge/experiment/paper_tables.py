@@ -9,23 +9,23 @@ from lipsense.bench.timing import median_seconds
 from lipsense.experiment.tables import Row, Table, grouped, summary
 from lipsense.network import CHUNK
 from rome_bridge.diagnostics import diagnose
-from rome_bridge.experiment.figures import Study
+from rome_bridge.experiment.figures import FigureSetup
 
 _DIAGNOSED = -15.0, -8.0, -1.0
 
 
-def costs(study: Study, images: Tensor) -> list[Row]:
+def costs(setup: FigureSetup, images: Tensor) -> list[Row]:
     """Parameters and float32 inference time of each model."""
-    system, receiver = study.system, study.case("general")[0]
+    system, receiver = setup.system, setup.case("general")[0]
     encoder, generator = system.baseline().encoder, system.against_baseline()
-    images, signal, detector = images[:CHUNK], study.sent[:CHUNK], receiver.detector
+    images, signal, detector = images[:CHUNK], setup.sent[:CHUNK], receiver.detector
     assert detector is not None
     probabilities = receiver.inspect(signal)[0].exp()
-    experts = [study.start] * len(receiver.members)
+    experts = [setup.start] * len(receiver.members)
     models: dict[str, tuple[list[nn.Module], Callable[[], object]]] = {
         "APG": ([generator], lambda: generator(signal.new_ones(len(signal)))),
         "semantic encoder": ([encoder], lambda: encoder(images)),
-        "base classifier": ([study.start], lambda: study.start(signal)),
+        "base classifier": ([setup.start], lambda: setup.start(signal)),
         "detector": ([detector], lambda: detector(signal, probabilities)),
         "ROME, with its encoder": (
             [encoder, *experts, detector],
@@ -42,14 +42,14 @@ def costs(study: Study, images: Tensor) -> list[Row]:
     ]
 
 
-def distortions(study: Study, subset: Tensor) -> list[Row]:
+def distortions(setup: FigureSetup, subset: Tensor) -> list[Row]:
     """Means over the subset. The ensemble has the weights that its detector gives under the APG."""
-    receiver, rows = study.case("general")[0], []
-    torch.manual_seed(study.seed)
-    reception = study.system.channel(study.sent)[subset]
+    receiver, rows = setup.case("general")[0], []
+    torch.manual_seed(setup.seed)
+    reception = setup.system.channel(setup.sent)[subset]
     names = [*(f"G{index}" for index in range(len(receiver.members))), "ROME"]
     for psr_db in _DIAGNOSED:
-        weights = study.level_probabilities("general", psr_db)[subset]
+        weights = setup.level_probabilities("general", psr_db)[subset]
         found = diagnose(receiver, reception, psr_db, weights)
         measures = {
             "B (diagnostic)": found.distortion.norm(dim=2),

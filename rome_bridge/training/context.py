@@ -18,7 +18,7 @@ from rome_bridge.threat import Threat
 _LEAST_SIGNALS = 12_000  # a small training set is encoded several times, under augmentation
 
 
-def quickly(device: torch.device) -> torch.autocast:
+def autocast(device: torch.device) -> torch.autocast:
     """Residual networks train in bfloat16 where the hardware has it."""
     return torch.autocast(device.type, torch.bfloat16, training_dtype(device) == torch.bfloat16)
 
@@ -34,7 +34,7 @@ class Signals(Dataset):
 
 
 @dataclass
-class Lesson:
+class TrainingContext:
     """Training on what one fixed encoder sends."""
 
     encoder: nn.Module
@@ -53,7 +53,7 @@ class Lesson:
         train = self.images.train
         copies = -(-_LEAST_SIGNALS // len(train))
         batches = (part.to(self.device) for _ in range(copies) for part in train.x.split(250))
-        with torch.no_grad(), quickly(self.device), torch.random.fork_rng():
+        with torch.no_grad(), autocast(self.device), torch.random.fork_rng():
             torch.manual_seed(0)  # the same whichever stage asks first
             sent = [self.encoder(self.images.augment(part)).contiguous() for part in batches]
         split = Split(torch.cat(sent), train.y.repeat(copies).to(self.device))
@@ -87,7 +87,7 @@ class Lesson:
         split = self.signals.train
 
         def loss_on(rows: Tensor, progress: float) -> Tensor:
-            with quickly(self.device):
+            with autocast(self.device):
                 return loss(self.channel(split.x[rows]), split.y[rows])
 
         groups = [(module.to(self.device), 1.0) for module in modules]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from rome_bridge.networks import Part, Stages, convolution, residual_blocks
+from rome_bridge.models.networks import Part, Stages, convolution, residual_blocks
 
 
 class PowerAnticipation(nn.Module):

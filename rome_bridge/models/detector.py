@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from rome_bridge.networks import Part, pooled_features
+from rome_bridge.models.networks import Part, pooled_features
 
 
 def lp_pool(probabilities: Tensor) -> Tensor:

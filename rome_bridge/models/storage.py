@@ -10,12 +10,12 @@ from lipsense import container, storage
 from lipsense.container import Header, Tensors, within
 from lipsense.errors import InputError
 from lipsense.model import Classifier
-from rome_bridge.detector import PowerDetector
-from rome_bridge.ensemble import Ensemble
-from rome_bridge.generator import Generator
-from rome_bridge.link import Link
-from rome_bridge.networks import Baseline, DecidingEncoder, Encoder, ResNet
-from rome_bridge.recorded import Recorded
+from rome_bridge.models.detector import PowerDetector
+from rome_bridge.models.ensemble import Ensemble
+from rome_bridge.models.generator import Generator
+from rome_bridge.models.link import Link
+from rome_bridge.models.networks import Baseline, DecidingEncoder, Encoder, ResNet
+from rome_bridge.models.recorded import Recorded
 
 _PARTS = (
     Baseline,
