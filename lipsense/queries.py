@@ -1,7 +1,6 @@
 """`lipsense reason`: marginals, their bounds and the most probable world, from files."""
 
 import math
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,13 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lipsense.errors import InputError
+from lipsense.errors import InputError, listing
 from lipsense.experiment.tables import Row, Table, rows_as_csv
 from lipsense.reasoning.knowledge_base import MAX_LOGIT, KnowledgeBase
 from lipsense.reasoning.learning import learn_from_evidence
-from lipsense.reasoning.syntax import atom_name, split_atom
 from lipsense.search import holds, largest_radius
-from lipsense.spreadsheet import ROW_NAMES, Sheet
+from lipsense.sensor_file import Readings
 
 _ROUNDED = {"lower": math.floor, "upper": math.ceil, "radius": math.floor}  # always outwards
 
@@ -36,50 +34,6 @@ class Query:
     most_probable: bool = False
     learn: Sequence[str] = ()
     csv: bool = False
-
-
-@dataclass(frozen=True)
-class Readings:
-    """A sensor with only an interval has its middle as its logit."""
-
-    samples: list[str]
-    sensors: list[str]
-    logits: Tensor
-    lower: Tensor
-    upper: Tensor
-
-    @classmethod
-    def read(cls, path: Path) -> "Readings":
-        sheet = Sheet.read(path)
-        lines = list(sheet.lines())
-        samples = [str(index) for index in range(len(lines))]
-        columns: dict[str, dict[str, Tensor]] = {}
-        for heading in sheet.headings:
-            if heading.lower() in ("id", ROW_NAMES):
-                samples = [line[heading] for _, line in lines]
-                continue
-            text, *end = re.split(r"(?i)\s*[. ](lower|upper)$", heading)
-            try:
-                ends = columns.setdefault(atom_name(*split_atom(text)), {})
-            except InputError as error:
-                raise InputError(f"{path}: the heading {error}; quote one with a comma") from None
-            if (key := "".join(end).lower()) in ends:
-                raise InputError(f"{path} has the column {heading} twice")
-            values = sheet.numbers(lines, [heading], -MAX_LOGIT, MAX_LOGIT)
-            ends[key] = torch.from_numpy(values[:, 0])
-        triples = []
-        for atom, ends in columns.items():
-            if ("lower" in ends) != ("upper" in ends):
-                raise InputError(f"{path} needs both {atom}.lower and {atom}.upper")
-            lower, upper = (ends[key if key in ends else ""] for key in ("lower", "upper"))
-            logits = ends.get("", (lower + upper) / 2)
-            if len(wrong := ((lower > logits) | (logits > upper)).nonzero()):
-                line = lines[int(wrong[0])][0]
-                raise InputError(f"{path}, line {line}: {atom} needs lower <= logit <= upper")
-            triples.append(torch.stack([logits, lower, upper]))
-        if not triples:
-            raise InputError(f"{path} has no column of logits")
-        return cls(samples, list(columns), *torch.stack(triples, 2))
 
 
 def _asked(kb: KnowledgeBase, names: list[str] | None) -> list[int]:
@@ -116,9 +70,52 @@ def _shown(heading: str, value: Any) -> str:
     return f"{_ROUNDED.get(heading, round)(value * 1e6) / 1e6:.6f}"
 
 
+def _rows(kb: KnowledgeBase, seen: Readings, atoms: list[str], options: Query) -> list[list[Row]]:
+    """For each sample, a row for each atom."""
+    asked, note = list(map(kb.index, atoms)), {}
+    lower = (seen.lower - options.eps).where(seen.lower.isfinite(), -MAX_LOGIT)
+    upper = (seen.upper + options.eps).where(seen.upper.isfinite(), MAX_LOGIT)
+    box = seen.logits.clamp(-MAX_LOGIT, MAX_LOGIT), lower, upper
+    logits, lower, upper = (values.where(seen.certain == 0, 0) for values in box)
+    if options.most_probable:
+        found = _world(kb, logits, lower, upper)
+        columns = {name: t.expand(-1, len(kb.atoms))[:, asked] for name, t in found.items()}
+        note = {"method": "exact"} if seen.sensors else {}
+    else:
+        columns = {"probability": kb.marginals(logits)[:, asked]}
+        if options.eps or seen.has_intervals:
+            bounds = kb.bounds(lower, upper, options.method, branches=options.branches, atoms=atoms)
+            columns["lower"], columns["upper"] = bounds
+            note = {"method": bounds.method}
+    values = {name: tensor.tolist() for name, tensor in columns.items()}
+    return [
+        [
+            ({"sample": sample} if seen.sensors else {})
+            | {"atom": atom}
+            | {name: table[row][place] for name, table in values.items()}
+            | note
+            for place, atom in enumerate(atoms)
+        ]
+        for row, sample in enumerate(seen.samples)
+    ]
+
+
+def _given(kb: KnowledgeBase, certain: Tensor, where: str) -> KnowledgeBase:
+    """Adds the sensors that are certainly false (-1) or true (1) to the evidence."""
+    signs = zip(kb.sensors, certain.tolist(), strict=True)
+    if not (facts := ["!" * (sign < 0) + atom for atom, sign in signs if sign]):
+        return kb
+    evidence = "\n".join([kb.evidence, *facts])
+    try:
+        return kb.parse(kb.text, kb.sensors, evidence=evidence, closed_world=kb.closed_world)
+    except InputError:
+        raise InputError(
+            f"{where}: the hard rules and the evidence rule out {listing(facts)}"
+        ) from None
+
+
 def answer(options: Query) -> str:
-    empty = torch.zeros(1, 0, dtype=torch.float64)
-    seen = Readings.read(options.sensors) if options.sensors else Readings([""], [], *[empty] * 3)
+    seen = Readings.read(options.sensors) if options.sensors else Readings.none()
     if options.eps and not seen.sensors:
         raise InputError("--eps moves the sensors' logits, so it needs --sensors")
     asks = seen.sensors or options.query or options.closed_world or options.most_probable
@@ -129,28 +126,12 @@ def answer(options: Query) -> str:
     kb = KnowledgeBase.read(
         options.rules, seen.sensors, evidence=options.evidence, closed_world=options.closed_world
     )
-    asked, note = _asked(kb, options.query), {}
-    lower, upper = seen.lower - options.eps, seen.upper + options.eps
-    if options.most_probable:
-        found = _world(kb, seen.logits, lower, upper)
-        columns = {name: t.expand(-1, len(kb.atoms))[:, asked] for name, t in found.items()}
-        note = {"method": "exact"} if seen.sensors else {}
-    else:
-        columns = {"probability": kb.marginals(seen.logits)[:, asked]}
-        if bool((lower < upper).any()):
-            atoms = [kb.atoms[number] for number in asked]
-            bounds = kb.bounds(lower, upper, options.method, branches=options.branches, atoms=atoms)
-            columns["lower"], columns["upper"] = bounds
-            note = {"method": bounds.method}
-    values = {name: tensor.tolist() for name, tensor in columns.items()}
-    rows: list[Row] = [
-        ({"sample": sample} if seen.sensors else {})
-        | {"atom": kb.atoms[number]}
-        | {name: table[row][place] for name, table in values.items()}
-        | note
-        for row, sample in enumerate(seen.samples)
-        for place, number in enumerate(asked)
-    ]
+    atoms = [kb.atoms[number] for number in _asked(kb, options.query)]
+    answers: dict[int, list[Row]] = {}
+    for group in seen.by_evidence():
+        given = _given(kb, group.certain[0], f"{options.sensors}, line {group.lines[0]}")
+        answers.update(zip(group.lines, _rows(given, group, atoms, options), strict=True))
+    rows = [row for line in seen.lines for row in answers[line]]
     if options.csv:
         return rows_as_csv(rows)
     lines = [{name: _shown(name, value) for name, value in row.items()} for row in rows]

@@ -3,10 +3,13 @@
 import re
 import unicodedata
 from collections.abc import Sequence
+from decimal import Decimal
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from lipsense.cells import folded, plain_number
 from lipsense.data.reading import Part, Source
 from lipsense.errors import InputError, listing
 
@@ -15,16 +18,17 @@ _TEST_SHARE = 5  # one in this many
 
 
 def _canonical(label: str) -> str:
-    """A spreadsheet or a float array writes the class 1 as 1.0, and macOS splits off accents."""
-    label = unicodedata.normalize("NFC", label)
-    return re.sub(r"^(-?\d+)(\.0+|,00?)$", r"\1", label)
+    """One spelling for equal labels: 01 and 1.0 are 1, and macOS's split accents are joined."""
+    return plain_number(label) or unicodedata.normalize("NFC", label)
 
 
 def classes_in(source: Source, name: str) -> list[str]:
-    """The source's own list, else its labels in order. Numbers go by value, except as the names of
-    folders, which torchvision orders as text."""
+    """The source's own list, else its labels in order. Numbers are compared and ordered by value,
+    except as the names of folders, which torchvision orders as text."""
     own, labels = source.parts[0].classes, set(source.parts[0].labels)
-    found = own or sorted(set(map(_canonical, labels)))
+    by_value = source.numeric or "features" in source.layout
+    spelled = (_canonical(t) if by_value else unicodedata.normalize("NFC", t) for t in labels)
+    found = own or sorted(set(spelled))
     if not 2 <= len(found) <= MAX_CLASSES:
         raise InputError(
             f"{name} needs 2 to {MAX_CLASSES} classes, and has {len(found)}: {listing(found)}"
@@ -33,21 +37,24 @@ def classes_in(source: Source, name: str) -> list[str]:
         return own
     spellings: dict[str, str] = {}
     for text in found:
-        bare = unicodedata.normalize("NFKC", text).casefold().rstrip(".")
-        if len(text) > 1 and (other := spellings.setdefault(bare, text)) != text:
+        if (
+            len(text) > 1
+            and (other := spellings.setdefault(folded(text).rstrip("."), text)) != text
+        ):
             raise InputError(f"{name} has both {other!r} and {text!r}; spell each class one way")
-    by_value = source.numeric or "features" in source.layout
-    numbers = by_value and all(re.fullmatch(r"-?\d{1,18}", text) for text in found)
-    return sorted(found, key=int) if numbers else found
+    return sorted(found, key=Decimal) if by_value and all(map(plain_number, found)) else found
 
 
 def _place(label: str, classes: Sequence[str], by_position: bool) -> int | None:
-    for spelling in label, _canonical(label):
+    """The class that is spelled the same, else the only one that is equal in value or in case."""
+    canonical = _canonical(label)
+    for spelling in label, canonical:
         if spelling in classes:
             return classes.index(spelling)
-    alike = [place for place, name in enumerate(classes) if name.casefold() == label.casefold()]
-    if by_position and re.fullmatch(r"\d{1,9}", number := _canonical(label)):
-        alike = [int(number)] * (int(number) < len(classes))
+    if by_position and re.fullmatch(r"\d{1,9}", canonical):
+        return int(canonical) if int(canonical) < len(classes) else None
+    key = canonical.casefold()
+    alike = [place for place, name in enumerate(classes) if _canonical(name).casefold() == key]
     return alike[0] if len(alike) == 1 else None
 
 
@@ -68,7 +75,7 @@ def numbered(part: Part, source: Source, classes: Sequence[str], name: str) -> T
                 f"{name} has the unknown label {text!r}; the classes are {listing(classes)}"
             )
         places[label] = place
-    return torch.tensor([places[label] for label in part.labels])
+    return torch.from_numpy(np.fromiter(map(places.__getitem__, part.labels), np.int64))
 
 
 def held_out(y: Tensor) -> Tensor:

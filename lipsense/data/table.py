@@ -1,25 +1,37 @@
-"""CSV tables with a column of labels, and the budgets of their features."""
+"""Tables with a column of labels, and the budgets of their features."""
 
-import itertools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 
+from lipsense import cells
 from lipsense.data.reading import Part, Reading, Source
 from lipsense.data.spool import collect
 from lipsense.errors import InputError, listing
 from lipsense.spreadsheet import ROW_NAMES, Sheet
 
-_LABELS = ("label", "target", "class", "y")
+_LABELS = ("label", "target", "class")
 _NAMES = ("id", "index", "unnamed: 0", ROW_NAMES)
-_BATCH_CELLS = 1 << 16
+
+
+def _has_fractions(sheet: Sheet, heading: str) -> bool:
+    numbers = [cells.plain_number(cell) for cell in sheet.preview(heading)]
+    return any("." in number for number in numbers if number)
 
 
 def _label(sheet: Sheet, reading: Reading) -> str:
+    """A column `y` is the label only if it does not look like a coordinate."""
     if reading.label:
         return sheet.heading(reading.label)
     found = [heading for heading in sheet.headings if heading.lower() in _LABELS]
+    others = [h.lower() for h in sheet.headings if h.lower() not in _NAMES]
+    coordinates = "x" in others and len(others) > 2
+    found += [
+        heading
+        for heading in sheet.headings
+        if heading.lower() == "y" and not coordinates and not _has_fractions(sheet, heading)
+    ]
     if len(found) != 1:
         raise InputError(
             f"name the column of {sheet.path} that holds the classes with --label; "
@@ -28,52 +40,117 @@ def _label(sheet: Sheet, reading: Reading) -> str:
     return found[0]
 
 
+def _is_measurement(sheet: Sheet, heading: str) -> bool:
+    """Whether a column is a feature. One called `id` or `index` may name the samples instead."""
+    if heading.lower() not in _NAMES:
+        return True
+    numbers = [cells.plain_number(cell) for cell in sheet.preview(heading)]
+    if heading.lower() not in ("id", "index") or not all(numbers):
+        return False
+    if _has_fractions(sheet, heading):
+        return True
+    counts = [[str(start + n) for n in range(len(numbers))] for start in (0, 1)]
+    if heading.lower() == "index" and numbers not in counts:
+        raise InputError(
+            f"{sheet.path}: the column {heading!r} may be a measurement or name the samples; "
+            f"rename it to keep it as a feature, or give --ignore {heading}"
+        )
+    return False
+
+
+def _check_labels(
+    sheet: Sheet,
+    heading: str,
+    labels: list[str],
+    lines: list[int],
+    decimal: str | None,
+    known: Sequence[str],
+) -> None:
+    """Refuses a missing label, and a number whose point or comma may group thousands, unless
+    it is among a model's `known` classes."""
+    distinct = list(dict.fromkeys(labels))
+    words = [text for text in distinct if not cells.is_number(text)]
+    decimal = cells.decimal_mark(distinct) or decimal
+    for text in (text for text in distinct if text not in known):
+        if not text:
+            cause = "is empty"
+        elif cells.is_missing(text, among_numbers=len(words) == 1 and len(distinct) > 2):
+            cause = f"is {text!r}, a missing label; fill it in, or rename a class of that name"
+        elif cells.may_group_thousands(text) and (not decimal or decimal not in text):
+            cause = f"is {text!r}: {cells.ambiguity(decimal)}"
+        else:
+            continue
+        raise InputError(f"{sheet.path}, line {lines[labels.index(text)]}: {heading} {cause}")
+
+
 def read_table(path: Path, reading: Reading) -> Source:
-    """Every other column is a feature, but for those ignored and those that name the rows."""
-    sheet = Sheet.read(path)
+    """Every column is a feature, but for the label, those ignored and those that name the rows."""
+    expected = [*_LABELS, "y", *_NAMES, reading.label or "", *(reading.features or ())]
+    sheet = Sheet.read(path, expected)
     label = _label(sheet, reading) if reading.labelled else None
-    naming = [h for h in sheet.headings if h.lower() in _NAMES and h != label]
-    left_out = {label, *naming, *map(sheet.heading, reading.ignore)}
+    left_out = {label, *map(sheet.heading, reading.ignore)}
     if reading.features:
         features = list(map(sheet.heading, reading.features))
     else:
-        features = [heading for heading in sheet.headings if heading not in left_out]
+        features = [h for h in sheet.headings if h not in left_out and _is_measurement(sheet, h)]
     if not features:
         raise InputError(f"{path} has no column of features")
-    labels, names = [], []
+    naming = [h for h in sheet.headings if h.lower() in _NAMES and h not in (label, *features)]
+    labels: list[str] = []
+    names: list[str] = []
+    lines: list[int] = []
+    decimal = None
 
     def batches() -> Iterator[np.ndarray]:
-        lines = sheet.lines()
-        while batch := list(itertools.islice(lines, max(1, _BATCH_CELLS // len(features)))):
-            for number, line in batch:
-                if label and not line[label]:
-                    raise InputError(f"{path}, line {number}: {label} is empty")
-                labels.append(line[label] if label else "")
-                names.append(line[naming[-1]] if naming else f"line {number}")
-            yield sheet.numbers(batch, features, advice="; --ignore leaves a column out")
+        nonlocal decimal
+        for rows in sheet.chunks(features):
+            decimal, numbers = rows.decimal, rows.lines
+            lines.extend(numbers)
+            labels.extend(rows.text(label) if label else [""] * len(rows.cells))
+            names.extend(rows.text(naming[-1]) if naming else [f"line {n}" for n in numbers])
+            yield rows.numbers(features, advice="; --ignore leaves a column out")
 
     samples = collect(batches(), path)
+    for texts in names, labels:
+        cells.refuse_totals(texts, f"{path}, line {lines[-1]}")
+    if label:
+        _check_labels(sheet, label, labels, lines, decimal, reading.classes or ())
     samples.names = np.array(names, object)
     return Source([Part(samples, labels)], layout={"features": features, "label": label})
 
 
+def _budget_columns(sheet: Sheet) -> tuple[str, str] | None:
+    """The headings of the names and of the budgets, if the file has a line for each feature."""
+    headings = sheet.headings
+    named = {heading.lower(): heading for heading in headings}
+    if {"feature", "budget"} <= named.keys():
+        return named["feature"], named["budget"]
+    if len(headings) != 2:
+        return None
+    first, second = (all(map(cells.is_number, sheet.preview(heading))) for heading in headings)
+    if len(sheet.top) == 1 and first == second:
+        return None
+    return (headings[1], headings[0]) if first and not second else (headings[0], headings[1])
+
+
 def read_budgets(path: Path, features: Sequence[str] | None, count: int) -> list[float]:
     """One line under the features' headings, or a line `feature, budget` for each."""
-    sheet = Sheet.read(path)
-    lines = list(itertools.islice(sheet.lines(), count + 1))
-    if len(lines) == 1:
-        headings = [h for h in sheet.headings if h != ROW_NAMES]
-        wanted = list(map(sheet.heading, features)) if features else headings
-        values = sheet.numbers(lines, wanted, 0)[0]
-    elif len(sheet.headings) == 2:
-        key, value = sheet.headings
-        rows = {line[key].casefold(): (number, line) for number, line in lines}
-        if missing := [name for name in features or () if name.casefold() not in rows]:
+    sheet = Sheet.read(path, features or ())
+    one_line = len(sheet.top) == 1
+    if (count == 1 or not one_line) and (columns := _budget_columns(sheet)):
+        rows = sheet.rows(columns[1:])
+        written, values = rows.text(columns[0]), rows.numbers(columns[1:], 0)[:, 0]
+        spell = str if set(features or written) <= set(written) else cells.folded
+        places = {spell(name): place for place, name in enumerate(written)}
+        if missing := [name for name in features or () if spell(name) not in places]:
             raise InputError(f"{path} has no budget for {missing[0]!r}; 0 holds a feature fixed")
-        if len(rows) < len(lines) or len(lines) > count:
+        if len(places) < len(written) or len(written) > count:
             raise InputError(f"{path} must name each of the {count} features once")
-        chosen = [rows[name.casefold()] for name in features] if features else lines
-        values = sheet.numbers(chosen, [value], 0)[:, 0]
+        values = values[[places[spell(name)] for name in features or written]]
+    elif one_line:
+        headings = [heading for heading in sheet.headings if heading != ROW_NAMES]
+        wanted = list(map(sheet.heading, features)) if features else headings
+        values = sheet.rows(wanted).numbers(wanted, 0).ravel()
     else:
         raise InputError(f"{path} needs one line of budgets, or two columns: feature and budget")
     if len(values) != count:

@@ -21,10 +21,12 @@ def read_reference(path: Path) -> list[Row]:
     columns = {heading.lower(): heading for heading in sheet.headings}
     if "psr_db" not in columns or not set(BESIDE) & set(columns):
         raise InputError(f"{path} needs the column psr_db, and one of {', '.join(BESIDE)}")
-    lines = [line for line in sheet.lines() if line[1][columns["psr_db"]].lower() != "clean"]
-    powers = sheet.numbers(lines, [columns["psr_db"]])[:, 0].tolist()
+    curves = [name for name in BESIDE if name in columns]
+    table = sheet.rows([columns[name] for name in ("psr_db", *curves)])
+    table = table.where([psr.lower() != "clean" for psr in table.text(columns["psr_db"])])
+    powers = table.numbers([columns["psr_db"]])[:, 0].tolist()
     rows: list[Row] = []
     for name in (name for name in BESIDE if name in columns):
-        percents = (100 * sheet.numbers(lines, [columns[name]], 0, 1))[:, 0].tolist()
+        percents = (100 * table.numbers([columns[name]], 0, 1))[:, 0].tolist()
         rows += points(name.replace("_", " "), ACCURACY, "published", powers, percents)
     return rows

@@ -76,7 +76,7 @@ def test_sheets_as_people_save_them(reason, text):
         ("Cough(Ann).lower,Cough(Ann).upper\n1,0", "line 2: Cough(Ann) needs lower <="),
         ("Cough(Ann),Cough( Ann )\n1,0", "twice"),
         ("Cough(Cy)\nnan", "not a plain number"),
-        ("Cough(Cy)\n1", "no atom Cough(Cy)"),
+        ("Cough(Cy)\n2", "no atom Cough(Cy)"),
     ],
 )
 def test_bad_sheets(reason, capsys, text, cause):

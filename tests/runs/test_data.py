@@ -129,6 +129,7 @@ def test_one_folder_of_classes_gives_up_a_fifth_of_each(folder):
         TABLE.replace("\n", "\r"),
         TABLE.replace(",", ";").replace(".", ","),
         "sep=|\n" + TABLE.replace(",", "|"),
+        "My table\n" + TABLE,
         TABLE.replace(",", "\t"),
         TABLE.replace(",", " , ").replace("\n", ",,\n") + ",,,\n\n",
         "".join(f"{n or ''},{line}\n" for n, line in enumerate(TABLE.splitlines())),
@@ -165,7 +166,6 @@ def test_budgets_are_matched_by_name(table, tmp_path, text):
         (TABLE.replace("3000,b", "3000,"), "line 5: label is empty"),
         (TABLE.replace("b\n", "a\n"), "needs 2 to 1000 classes"),
         (TABLE.replace("0,a", "0,Yes").replace("0,b", "0,yes"), "one way"),
-        ("My table\n" + TABLE, "--label"),
         ("", "headings"),
     ],
 )
