@@ -1,7 +1,6 @@
-"""The output folder: everything that a run writes, and reads back to resume."""
+"""A run folder whose rows are accuracies, each with a file of per-sample certificates."""
 
 import re
-import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,10 +13,8 @@ from torch import Tensor
 from lipsense import container, storage, team
 from lipsense.experiment import tables
 from lipsense.experiment.evaluation import Outcome
-from lipsense.experiment.folder import INDEX, UNFINISHED, claim, write_index
+from lipsense.experiment.folder import RunFolder, train_unless_stored
 from lipsense.experiment.tables import Row, Table
-from lipsense.files import write_atomically
-from lipsense.journal import Journal
 from lipsense.model import Classifier
 
 FLAGS = ("clean", "attacked", "certified")
@@ -37,36 +34,14 @@ class Layout:
     plots: Callable[["Results"], dict[str, bytes]]
 
 
-class Results:
-    """`results.json` is written after the files that it names, so it never names a partial one.
-
-    In a team every process holds the rows, and the leader writes.
-    """
-
+class Results(RunFolder):
     def __init__(self, folder: Path | None, run: dict[str, Any], layout: Layout) -> None:
-        self.run, self.layout = run, layout
-        self.folder, self.rows = team.lead(lambda: claim(folder, run))
-        self.journal = Journal(self.folder / UNFINISHED / "work")
-
-    def __enter__(self) -> "Results":
-        return self
-
-    def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
-        if error is None:
-            self.finish()
-
-    def has(self, **fields: object) -> bool:
-        """Whether an earlier start made rows with these fields."""
-        if found := any(fields.items() <= row.items() for row in self.rows):
-            team.say(f"{self.folder} has {', '.join(map(str, fields.values()))} already")
-        return found
+        super().__init__(folder, run)
+        self.layout = layout
 
     def model(self, stem: str, make: Callable[[], Classifier], device: torch.device) -> Classifier:
-        """Made only if it is not stored yet. What is certified is always what was stored."""
-        path = self.folder / f"{stem}.safetensors"
-        if not team.lead(path.exists):
-            made = make()
-            team.lead(lambda: storage.save(made, path))
+        """The stored model of this name, which `make` trains if there is none."""
+        train_unless_stored(path := self.folder / f"{stem}.safetensors", make, storage.save)
         stored = team.lead(lambda: container.read(path, "lipsense", lambda *parts: parts))
         return storage.assemble(*stored).to(device)
 
@@ -93,7 +68,8 @@ class Results:
         columns = {"index": index, "label": labels, "prediction": found.prediction}
         columns |= {"radius": found.radius} | {n: getattr(outcome, n).int() for n in FLAGS} | extra
         lines = zip(*(column.tolist() for column in columns.values()), strict=True)
-        team.lead(lambda: self._write(row["certificates"], tables.as_csv(list(columns), lines)))
+        content = tables.as_csv(list(columns), lines).encode()
+        team.lead(lambda: self.write(row["certificates"], content))
         self.rows.append(row)
 
     def samples(self, row: Row) -> np.ndarray:
@@ -104,23 +80,9 @@ class Results:
 
     def publish(self) -> None:
         """Write the tables, the plots and the index for the rows so far."""
-        team.lead(self._publish)
-
-    def finish(self) -> "Results":
-        team.lead(lambda: shutil.rmtree(self.folder / UNFINISHED, ignore_errors=True))
-        return self
-
-    def _publish(self) -> None:
-        files = self.layout.table(self.rows).files("table", self.rows) | self.layout.plots(self)
-        for name, content in files.items():
-            write_atomically(self.folder / name, content)
-        write_index(self.folder / INDEX, self.run, self.rows)
-        for done in self.folder.glob(f"{UNFINISHED}/*"):
-            done.unlink(missing_ok=True)
+        table, plots, rows = self.layout.table, self.layout.plots, self.rows
+        self.commit(lambda: table(rows).files("table", rows) | plots(self))
 
     def summary(self) -> str:
         table = self.layout.table(self.rows).markdown()
         return f"\n{self.run['data']}\n\n{table}\nSaved in {self.folder}"
-
-    def _write(self, name: str, text: str) -> None:
-        write_atomically(self.folder / name, text.encode())

@@ -117,6 +117,4 @@ def run(settings: AttackedSettings) -> Results:
         table = torch.from_numpy(hadamard(1 << (classes - 1).bit_length())[:classes, 1:] > 0)
     coded(table, False).replace(interface=Interface(threshold=0.5, floor=0.5, mask=True))
     layout = Layout(_KEYS, lambda rows: tables.accuracies(rows, _KEYS, **_EXTRA), _plots)
-    for cell in study.cells(layout):
-        _cell(study, table, settings.poison, *cell)
-    return study.results
+    return study.run(layout, functools.partial(_cell, study, table, settings.poison))

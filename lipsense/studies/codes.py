@@ -75,21 +75,21 @@ def run(settings: CodeSettings) -> Results:
     if "cnn-smoothing" in settings.backend or settings.strings > 20_000:
         raise InputError("strings need a backend with proofs, and at most 20000 of them")
     draw_strings(test.y.cpu(), 2, 1)
-    results = experiment.open(
-        Layout(_KEYS, functools.partial(tables.accuracies, keys=_KEYS), _plots)
-    )
-    for fields, eps, model in experiment.models(results):
-        fooling, seed = test.x.clone(), fields["seed"]
-        weak = ~certify(model, test.x, settings.norm, eps, search=False).certified
-        fooling[weak] = pgd(model, test.x[weak], test.y[weak], settings.norm, eps, seed=seed)[0]
-        for length in dict.fromkeys(settings.length):
-            torch.manual_seed(seed)
-            rows = draw_strings(test.y.cpu(), length, settings.strings).to(experiment.device)
-            strings, index = test[rows], torch.arange(len(rows))
-            for rule, text in _RULES.items():
-                reader = StringReader(model, text(length), length)
-                for outcome in _outcomes(reader, strings, fooling[rows], settings, eps):
-                    named = fields | {"rule": rule, "length": length}
-                    results.add(named, outcome, index, _number(strings.y))
-        results.publish()
-    return results.finish()
+    layout = Layout(_KEYS, functools.partial(tables.accuracies, keys=_KEYS), _plots)
+    with experiment.open(layout) as results:
+        for fields, eps, model in experiment.models(results):
+            fooling, seed = test.x.clone(), fields["seed"]
+            weak = ~certify(model, test.x, settings.norm, eps, search=False).certified
+            x, y = test.x[weak], test.y[weak]
+            fooling[weak] = pgd(model, x, y, settings.norm, eps, seed=seed)[0]
+            for length in dict.fromkeys(settings.length):
+                torch.manual_seed(seed)
+                rows = draw_strings(test.y.cpu(), length, settings.strings).to(experiment.device)
+                strings, index = test[rows], torch.arange(len(rows))
+                for rule, text in _RULES.items():
+                    reader = StringReader(model, text(length), length)
+                    for outcome in _outcomes(reader, strings, fooling[rows], settings, eps):
+                        named = fields | {"rule": rule, "length": length}
+                        results.add(named, outcome, index, _number(strings.y))
+            results.publish()
+    return results

@@ -69,18 +69,19 @@ def _train(study: Study, name: str, eps: float, control: str) -> Classifier:
     return training.train(backend, data, reasoner, epochs=study.settings.epochs, label=label)
 
 
+def _cell(study: Study, name: str, eps: float, seed: int) -> None:
+    for control in CONTROLS:
+        train = functools.partial(_train, study, name, eps, control)
+        model = study.model(train, seed, name, control, eps)
+        (outcome,) = evaluate(model, study.test, study.settings.norm, eps, [None], [None], seed)
+        fields = {"backend": name, "seed": seed, "control": control}
+        fields["train_seconds"] = model.settings["train_seconds"]
+        study.results.add(fields, outcome, study.experiment.index, study.test.y)
+
+
 def run(settings: Settings) -> Results:
     study = Study(settings)
     attribute_table(study.reasoner)
+    table = functools.partial(tables.accuracies, keys=_KEYS)
     plots = functools.partial(radius_plots, keys=_KEYS)
-    for name, eps, seed in study.cells(
-        Layout(_KEYS, functools.partial(tables.accuracies, keys=_KEYS), plots)
-    ):
-        for control in CONTROLS:
-            train = functools.partial(_train, study, name, eps, control)
-            model = study.model(train, seed, name, control, eps)
-            (outcome,) = evaluate(model, study.test, settings.norm, eps, [None], [None], seed)
-            fields = {"backend": name, "seed": seed, "control": control}
-            fields["train_seconds"] = model.settings["train_seconds"]
-            study.results.add(fields, outcome, study.experiment.index, study.test.y)
-    return study.results
+    return study.run(Layout(_KEYS, table, plots), functools.partial(_cell, study))

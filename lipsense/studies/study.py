@@ -1,6 +1,6 @@
 """What the studies that train several models share."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import torch
@@ -8,7 +8,7 @@ import torch
 from lipsense import backends, rules, training
 from lipsense.data import Dataset
 from lipsense.errors import InputError
-from lipsense.experiment.results import Layout, file_stem
+from lipsense.experiment.results import Layout, Results, file_stem
 from lipsense.experiment.runner import Experiment
 from lipsense.experiment.settings import Settings
 from lipsense.model import Classifier
@@ -46,13 +46,13 @@ class Study:
         self.reasoner = self.experiment.reasoner
         self.test = self.experiment.test.to(self.experiment.device)
 
-    def cells(self, layout: Layout) -> Iterator[tuple[str, float, int]]:
-        """Each backend, budget and seed that has no rows yet. Each is published once it is done."""
-        self.results = self.experiment.open(layout)
-        for cell in self.experiment.pending(self.results):
-            yield cell
-            self.results.publish()
-        self.results.finish()
+    def run(self, layout: Layout, measure: Callable[[str, float, int], None]) -> Results:
+        """Call `measure` for each backend, budget and seed that has no rows yet."""
+        with self.experiment.open(layout) as self.results:
+            for cell in self.experiment.pending(self.results):
+                measure(*cell)
+                self.results.publish()
+        return self.results
 
     def backend(self, name: str, eps: float, data: Dataset, reasoner: Reasoner) -> backends.Backend:
         task = training.task_for(data, reasoner, self.settings.norm, eps, self.settings.preset)

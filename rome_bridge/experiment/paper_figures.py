@@ -1,21 +1,12 @@
 """Runs `rome_figures.py`: measures each figure once, and writes its data and its plot."""
 
-import contextlib
 from pathlib import Path
 
 import torch
 
-from lipsense.experiment.folder import (
-    UNFINISHED,
-    describe_run,
-    new_folder,
-    resume,
-    stopped_run,
-    write_index,
-)
+from lipsense.experiment.folder import RunFolder, describe_run
 from lipsense.experiment.panels import draw
-from lipsense.experiment.tables import Row, rows_as_csv
-from lipsense.files import write_atomically
+from lipsense.experiment.tables import Row, grouped, rows_as_csv
 from lipsense.team import progress_bar
 from rome_bridge.experiment import paper_tables
 from rome_bridge.experiment.figures import FIGURES, FigureSetup
@@ -23,7 +14,7 @@ from rome_bridge.experiment.reference import BESIDE, read_reference
 from rome_bridge.experiment.scenario import Scenario
 from rome_bridge.experiment.settings import FigureSettings
 
-_INDEX = "figures.json"
+_TRACES = ("figure*.*", "table3.*", "section4.*", "reference.p[nd][gf]")
 
 
 def _measure(name: str, setup: FigureSetup, scenario: Scenario) -> list[Row]:
@@ -43,44 +34,35 @@ def _files(name: str, rows: list[Row], title: str) -> dict[str, bytes]:
     return files | {f"{stem}.md": table.markdown().encode(), f"{stem}.tex": table.latex().encode()}
 
 
+def _reports(rows: list[Row], published: list[Row], title: str) -> dict[str, bytes]:
+    files: dict[str, bytes] = {}
+    for group in grouped(rows, ["figure"]):
+        files |= _files(group[0]["figure"], group, title)
+    ours = [
+        row | {"panel": column.replace("_", " "), "series": "lipsense"}
+        for column, place in BESIDE.items()
+        for row in rows
+        if (row["figure"], row.get("series")) == place
+    ]
+    return files | (draw([*ours, *published], title, "reference") if published else {})
+
+
 @torch.no_grad()
 def draw_all(settings: FigureSettings) -> Path:
     published = read_reference(settings.reference) if settings.reference else []
     scenario = Scenario(settings, {})
     run = describe_run(settings, scenario.data, None, scenario.device)
     del run["settings"]["figure"], run["settings"]["reference"]  # later runs may add either
-    folder = settings.out or stopped_run(run, _INDEX) or new_folder()
-    rows = resume(index := folder / _INDEX, run)
-    (folder / UNFINISHED).mkdir(parents=True, exist_ok=True)
-    write_index(index, run, rows)
     needed = [figure for figure, _ in BESIDE.values()] if published else []
-    wanted = list(dict.fromkeys([*settings.figure, *needed]))
-    for seed in dict.fromkeys(settings.seed):
-        missing = [
-            n for n in wanted if not any((r["figure"], r["seed"]) == (n, seed) for r in rows)
-        ]
-        if not missing:
-            continue
-        setup = FigureSetup(scenario.system(folder, seed), scenario.test, seed)
-        for name in progress_bar(missing, desc="figures"):
-            with torch.random.fork_rng():
-                rows += [
-                    {"figure": name, "seed": seed} | r for r in _measure(name, setup, scenario)
-                ]
-            write_index(index, run, rows)
-    files: dict[str, bytes] = {}
-    for name in wanted:
-        files |= _files(name, [row for row in rows if row["figure"] == name], scenario.title)
-    if published:
-        ours = [
-            row | {"panel": column.replace("_", " "), "series": "lipsense"}
-            for column, place in BESIDE.items()
-            for row in rows
-            if (row["figure"], row.get("series")) == place
-        ]
-        files |= draw([*ours, *published], scenario.title, "reference")
-    for name, content in files.items():
-        write_atomically(folder / name, content)
-    with contextlib.suppress(OSError):  # another script's work may be in it
-        (folder / UNFINISHED).rmdir()
-    return folder
+    wanted = dict.fromkeys([*settings.figure, *needed])
+    with RunFolder(settings.out, run, "figures.json", _TRACES) as out:
+        for seed in dict.fromkeys(settings.seed):
+            if missing := [name for name in wanted if not out.has(figure=name, seed=seed)]:
+                setup = FigureSetup(scenario.system(out.folder, seed), scenario.test, seed)
+            for name in progress_bar(missing, desc="figures"):
+                with torch.random.fork_rng():
+                    found = _measure(name, setup, scenario)
+                out.rows += [{"figure": name, "seed": seed} | row for row in found]
+                out.commit()
+        out.commit(lambda: _reports(out.rows, published, scenario.title))
+    return out.folder

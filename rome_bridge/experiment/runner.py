@@ -1,5 +1,6 @@
 """Runs `certify_jamming.py` from its settings to its output folder."""
 
+import functools
 import itertools
 
 import torch
@@ -7,7 +8,7 @@ from torch import Tensor, nn
 
 from lipsense.errors import InputError
 from lipsense.experiment.checkpoints import check_checkpoint
-from lipsense.experiment.folder import describe_run
+from lipsense.experiment.folder import describe_run, train_unless_stored
 from lipsense.experiment.results import Results, file_stem
 from lipsense.model import Classifier
 from lipsense.rules import reasoner_for
@@ -66,23 +67,24 @@ class Jamming:
         settings, scenario = self.settings, self.scenario
         text = self.rules.kb.text if self.rules else None
         run = describe_run(settings, scenario.data, text, scenario.device)
-        results = Results(settings.out, run | {"data": scenario.title}, LAYOUT)
         seeds = list(dict.fromkeys(settings.seed))
-        for seed in seeds:
-            system = scenario.system(results.folder, seed, self.rules)
-            for backend, mode in self.cells:
-                cell = {"backend": backend, "encoder": mode, "seed": seed}
-                if results.has(**cell):
-                    continue
-                alone = len(self.cells) <= 2 and len(seeds) == 1 and (backend, mode) != _CONTROL
-                stem = "model" if alone else file_stem("model", backend, mode, seed)
-                path = results.folder / f"{stem}.safetensors"
-                if not path.exists():
-                    storage.save(self._link(system, backend, mode, seed), path)
-                link = storage.load(path, scenario.device)  # what is certified is what was stored
-                self._evaluate(link, system, cell | {"model": path.name}, results)
-                results.publish()
-        return results.finish()
+        with Results(settings.out, run | {"data": scenario.title}, LAYOUT) as results:
+            for seed in seeds:
+                system = scenario.system(results.folder, seed, self.rules)
+                for backend, mode in self.cells:
+                    if not results.has(backend=backend, encoder=mode, seed=seed):
+                        self._run_cell(system, backend, mode, results)
+        return results
+
+    def _run_cell(self, system: System, backend: str, mode: str, results: Results) -> None:
+        alone = len(self.cells) <= 2 and len(set(self.settings.seed)) == 1
+        stem = file_stem("model", backend, mode, system.seed)
+        name = ("model" if alone and (backend, mode) != _CONTROL else stem) + ".safetensors"
+        train = functools.partial(self._link, system, backend, mode)
+        train_unless_stored(path := results.folder / name, train, storage.save)
+        cell = {"backend": backend, "encoder": mode, "seed": system.seed, "model": name}
+        self._evaluate(storage.load(path, system.device), system, cell, results)
+        results.publish()
 
     def _checkpoint_cells(self, link: Link) -> list[tuple[str, str]]:
         settings, metadata = self.settings, link.settings
@@ -121,7 +123,7 @@ class Jamming:
             raise InputError(f"{backend}: {error}") from None
         return names
 
-    def _link(self, system: System, backend: str, mode: str, seed: int) -> Link:
+    def _link(self, system: System, backend: str, mode: str) -> Link:
         scenario, loaded = self.scenario, self.loaded
         if loaded and (backend, mode) == self.cells[0]:
             return loaded
@@ -140,7 +142,7 @@ class Jamming:
             "channel": scenario.channel.name,
             "snr_db": scenario.channel.snr_db,
             "threat": scenario.threat.name,
-            "seed": seed,
+            "seed": system.seed,
             "train_seconds": sum(system.stages.used.values()),
         }
         metadata = (loaded.settings if loaded else metadata) | {"backend": backend, "encoder": mode}

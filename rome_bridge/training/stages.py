@@ -1,5 +1,6 @@
 """A folder of trained parts, so that a stopped run resumes and experiments share models."""
 
+import json
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
+from lipsense.experiment.folder import train_unless_stored
 from lipsense.experiment.results import file_stem
 from lipsense.files import digest
 from rome_bridge.models import storage
@@ -15,24 +17,32 @@ from rome_bridge.models import storage
 Module = TypeVar("Module", bound=nn.Module)
 
 
+def _digest(value: object) -> str:
+    return digest(json.dumps(value).encode())
+
+
 class Stages:
-    """A part's file name holds a digest of all that went into it, which also seeds its training."""
+    """A part's file name holds a digest of all that went into it."""
 
     def __init__(self, folder: Path, device: torch.device) -> None:
         self.folder, self.device = folder, device
         self.used: dict[Path, float] = {}  # the training seconds of each part that was asked for
         self._loaded: dict[Path, tuple[Any, dict[str, Any]]] = {}
 
-    def get(self, name: str, inputs: object, train: Callable[[], Module]) -> Module:
-        key = digest(repr((name, inputs)).encode())
-        path = self.folder / f"{file_stem(name, key)}.safetensors"
-        if not path.exists():
-            self.folder.mkdir(parents=True, exist_ok=True)
+    def get(self, identity: tuple[Any, ...], inputs: object, train: Callable[[], Module]) -> Module:
+        """`identity` is the part's name, the run's seed and the part's variant. It alone seeds the
+        training. `inputs` is all else that the result depends on. Both are plain JSON values."""
+        path = self.folder / f"{file_stem(identity[0], _digest([identity, inputs]))}.safetensors"
+
+        def timed() -> tuple[Module, float]:
             with torch.random.fork_rng(), torch.enable_grad():
-                torch.manual_seed(int(key, 16))
-                start, part = time.perf_counter(), train()
-            storage.save(part, path, seconds=time.perf_counter() - start)
-        if path not in self._loaded:  # what is used is always what was stored
+                torch.manual_seed(int(_digest(identity), 16))
+                start = time.perf_counter()
+                return train(), time.perf_counter() - start
+
+        self.folder.mkdir(parents=True, exist_ok=True)
+        train_unless_stored(path, timed, lambda new, to: storage.save(new[0], to, seconds=new[1]))
+        if path not in self._loaded:
             with torch.random.fork_rng():
                 self._loaded[path] = storage.load_with_notes(path, self.device)
         part, notes = self._loaded[path]

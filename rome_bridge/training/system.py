@@ -4,7 +4,7 @@ import functools
 import importlib.metadata
 import math
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import astuple, replace
 
 import torch
 from torch import nn
@@ -66,16 +66,21 @@ class System:
         self.stages, self.device, self.rules = stages, stages.device, rules
         self.reasoner = rules or reasoner_for(data.classes, None)
         release = importlib.metadata.version("lipsense")
-        self._inputs = release, data.digest, data.shift, data.flip, channel, seed, preset.baseline
+        self.seed, signal = seed, (data.digest, data.shift, data.flip, astuple(channel))
+        self._inputs = release, signal, astuple(preset.baseline)
         self._contexts: dict[str, TrainingContext] = {}
 
-    def stage(self, name: str, train: Callable[[], Module], *inputs: object) -> Module:
-        return self.stages.get(name, (self._inputs, self.preset, self.threat, inputs), train)
+    def stage(
+        self, name: str, train: Callable[[], Module], *variant: object, needs: object = None
+    ) -> Module:
+        """`variant` tells parts of one name apart, and `needs` adds to what they depend on."""
+        inputs = self._inputs, astuple(self.preset), self.threat.name, needs
+        return self.stages.get((name, self.seed, *variant), inputs, train)
 
     def baseline(self) -> Baseline:
         arguments = self.data, self.channel, self.preset.baseline, self.device
         train = functools.partial(transmitters.train_baseline, *arguments)
-        return self.stages.get("baseline", self._inputs, train)
+        return self.stages.get(("baseline", self.seed), self._inputs, train)
 
     def context(self, encoder: nn.Module) -> TrainingContext:
         if (key := _fingerprint(encoder)) not in self._contexts:
@@ -113,10 +118,7 @@ class System:
         experts = self.resnet_experts(len(levels), ideal)
         known = self.against_baseline() if ideal else None
         train = functools.partial(detectors.train_detector, experts, levels, self.frozen(), known)
-        return Ensemble(experts.members, self.stage("detector", train, levels, ideal))
-
-    def about(self, backend: str, mode: str) -> tuple[object, ...]:
-        return backend, mode, self.rules and self.rules.kb.text
+        return Ensemble(experts.members, self.stage("detector", train, levels.edges, ideal))
 
     def encoder(self, backend: str, mode: str) -> nn.Module:
         baseline = self.baseline()
@@ -128,7 +130,7 @@ class System:
             expert = self._backend(backend, self.reasoner, top, self.frozen())
             return transmitters.co_train(baseline, expert, self.reasoner, self.frozen())
 
-        return self.stage("co-trained", train, self.about(backend, mode))
+        return self.stage("co-trained", train, backend, needs=self._sensing(backend))
 
     def receiver(self, backend: str, mode: str) -> Ensemble:
         """Experts and a detector of one sensing backend, or the paper's general case."""
@@ -136,7 +138,7 @@ class System:
             return self.rome(Levels.even(EXPERTS))
         context = self.context(self.encoder(backend, mode))
         levels = Levels.even(EXPERTS).capped(context.ceiling)
-        about = self.about(backend, mode), levels
+        stage = functools.partial(self.stage, needs=(self._sensing(backend), levels.edges))
 
         def sensor(data: Dataset, rules: Reasoner | None, psr_db: float, part: float) -> Classifier:
             reasoner = rules or reasoner_for(data.classes, None)
@@ -153,7 +155,7 @@ class System:
             def train() -> Classifier:
                 return sensor(context.signals, self.rules, psr_db, 1)
 
-            return self.stage("sensor", train, about, psr_db)
+            return stage("sensor", train, backend, mode, psr_db)
 
         experts = [expert(psr_db) for psr_db in levels.centres]
 
@@ -161,9 +163,14 @@ class System:
             examples = detectors.level_examples(Ensemble(experts), levels, context)
             return sensor(examples, None, levels.centres[0], 0.4)
 
-        detector = self.stage("sensing-detector", train_detector, about)
+        detector = stage("sensing-detector", train_detector, backend, mode)
         certifier = "interval" if detector.settings["certifier"] == "interval" else "radius"
-        return self.stage("ensemble", lambda: balance(experts, detector, certifier, context), about)
+        train = functools.partial(balance, experts, detector, certifier, context)
+        return stage("ensemble", train, backend, mode)
+
+    def _sensing(self, backend: str) -> object:
+        """What a sensing backend's parts depend on, beyond what all parts do."""
+        return self.rules and self.rules.kb.text
 
     def _generator(
         self, victim: Ensemble, encoder: nn.Module, span: tuple[float, float], anticipates: bool
@@ -171,8 +178,8 @@ class System:
         def train() -> Generator:
             return attackers.train_generator(victim, self.context(encoder), span, anticipates)
 
-        about = _fingerprint(victim), victim.sharpness, _fingerprint(encoder)
-        return self.stage("generator", train, about, span, anticipates)
+        needs = _fingerprint(victim), victim.sharpness, _fingerprint(encoder)
+        return self.stage("generator", train, span, anticipates, needs=needs)
 
     def _backend(
         self, name: str, reasoner: Reasoner, psr_db: float, context: TrainingContext
