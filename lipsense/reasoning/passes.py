@@ -2,12 +2,12 @@
 
 import math
 
-import numba
 import numpy as np
 
+from lipkernels.jit import compiler
 from lipsense.reasoning.circuit import Array, Circuit
 
-compiled = numba.njit(cache=True, error_model="numpy", nogil=True)
+compiled = compiler(__file__, nogil=True)  # odds_kernels.py compiles these passes in
 
 
 @compiled

@@ -11,7 +11,7 @@ from torch import Tensor
 from lipkernels.cpu import direct
 from lipkernels.cpu import tile as t
 from lipkernels.cpu.machine import FLUSH_TO_ZERO, swap_flushing
-from lipkernels.cpu.panels import Array, enter, helper, kernel, launch, scratch, share
+from lipkernels.cpu.panels import Array, helper, kernel, launch, load_panel, scratch, tile_range
 from lipkernels.cpu.tile import LANES, ROWS
 from lipkernels.reference import MASK_ROWS, TINY
 
@@ -91,12 +91,12 @@ def _forward(x: Array, w: Array, mask: Array, y: Array, levels: int, panels: Arr
 def _forward_share(
     x: Array, w: Array, mask: Array, y: Array, levels: int, panels: Array, thread: int
 ) -> None:
-    first, last, per_panel = share(thread, len(panels), len(x), len(w))
+    first, last, per_panel = tile_range(thread, len(panels), len(x), len(w))
     kept, count, listed = np.empty(x.shape[1], np.intp), 0, -1
     panel, guess = panels[thread], t.full(1.0)
     mode = swap_flushing(FLUSH_TO_ZERO if levels else 0)
     for unit in range(first, last):
-        b, j = enter(unit, first, per_panel, w, panel)
+        b, j = load_panel(unit, first, per_panel, w, panel)
         group = min(b // MASK_ROWS, len(mask) - 1)
         if group != listed:
             count, listed = 0, group
@@ -201,9 +201,9 @@ def _interval_tile(
 @kernel
 def _interval(lower: Array, upper: Array, w: Array, low: Array, high: Array, panels: Array) -> None:
     for thread in prange(len(panels)):
-        first, last, per_panel = share(np.intp(thread), len(panels), len(lower), len(w))
+        first, last, per_panel = tile_range(np.intp(thread), len(panels), len(lower), len(w))
         for unit in range(first, last):
-            b, j = enter(unit, first, per_panel, w, panels[thread])
+            b, j = load_panel(unit, first, per_panel, w, panels[thread])
             _interval_tile(lower, upper, panels[thread], low, high, b, j)
 
 

@@ -1,5 +1,9 @@
 """How the CPU kernels share out work and lay out weights."""
 
+import contextlib
+import functools
+import os
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -8,16 +12,33 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lipkernels import reference
+from lipkernels.cpu import machine, tile
 from lipkernels.cpu.tile import LANES, ROWS, WIDTH, transpose_block
+from lipkernels.jit import compiler
 
 Array = np.ndarray[Any, Any]
 
-helper = numba.njit(cache=True, error_model="numpy")
-kernel = numba.njit(cache=True, error_model="numpy", nogil=True, parallel=True)
+_SOURCES = __file__, machine.__file__, tile.__file__, reference.__file__
+helper = compiler(*_SOURCES)
+kernel = compiler(*_SOURCES, nogil=True, parallel=True)
+
+_LOCK = threading.Lock()
+# OpenMP's threads do not survive a fork, and Numba ends a child process that asks for them.
+_forked = torch.utils.data.get_worker_info() is not None
+
+
+def _after_fork() -> None:
+    global _forked
+    _forked = True
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
 
 
 @helper
-def share(thread: int, threads: int, batch: int, outputs: int) -> tuple[int, int, int]:
+def tile_range(thread: int, threads: int, batch: int, outputs: int) -> tuple[int, int, int]:
     """This thread's range of output tiles, numbered panel by panel, and the tiles in a panel."""
     per_panel = (batch + ROWS - 1) // ROWS
     tiles = per_panel * ((outputs + LANES - 1) // LANES)
@@ -25,7 +46,7 @@ def share(thread: int, threads: int, batch: int, outputs: int) -> tuple[int, int
 
 
 @helper
-def enter(unit: int, first: int, per_panel: int, w: Array, panel: Array) -> tuple[int, int]:
+def load_panel(unit: int, first: int, per_panel: int, w: Array, panel: Array) -> tuple[int, int]:
     """The (row, output) at which tile `unit` starts. Leaves w[output:][:LANES].T in `panel`."""
     b, j = unit % per_panel * ROWS, unit // per_panel * LANES
     if b == 0 or unit == first:
@@ -44,16 +65,31 @@ def scratch(rows: int) -> Tensor:
     return torch.empty(threads(), rows, LANES, dtype=torch.float32, device="cpu")
 
 
+@functools.cache
+def _without_threads(function: Any) -> Any:
+    return compiler(*_SOURCES, nogil=True)(function.py_func)
+
+
+@functools.cache
+def _pool() -> contextlib.AbstractContextManager[Any]:
+    """Starts Numba's threads. Its `workqueue` layer aborts if two Python threads enter at once."""
+    wanted = torch.get_num_threads()
+    numba.get_num_threads()
+    if torch.get_num_threads() != wanted:  # starting them resets the shared OpenMP runtime
+        torch.set_num_threads(wanted)
+    return _LOCK if numba.threading_layer() == "workqueue" else contextlib.nullcontext()
+
+
 def launch(function: Callable[..., None], *args: Any) -> None:
     """Run a kernel on the tensors' own memory, on as many threads as torch uses."""
-    wanted, before = torch.get_num_threads(), numba.get_num_threads()
-    if torch.get_num_threads() != wanted:  # starting Numba's pool resets the shared OpenMP runtime
-        torch.set_num_threads(wanted)
     arrays = [arg.numpy(force=True) if isinstance(arg, Tensor) else arg for arg in args]
-    if (count := threads()) == before:
-        return function(*arrays)
-    numba.set_num_threads(count)
-    try:
-        return function(*arrays)
-    finally:
-        numba.set_num_threads(before)
+    if _forked:
+        return _without_threads(function)(*arrays)
+    with _pool():
+        if (count := threads()) == (before := numba.get_num_threads()):
+            return function(*arrays)
+        numba.set_num_threads(count)
+        try:
+            return function(*arrays)
+        finally:
+            numba.set_num_threads(before)

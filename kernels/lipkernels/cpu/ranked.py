@@ -8,7 +8,7 @@ from numba import prange
 from torch import Tensor
 
 from lipkernels.cpu import tile as t
-from lipkernels.cpu.panels import Array, enter, helper, kernel, launch, scratch, share
+from lipkernels.cpu.panels import Array, helper, kernel, launch, load_panel, scratch, tile_range
 from lipkernels.cpu.tile import ROWS
 
 
@@ -52,9 +52,9 @@ def _ranked_sum(
     a: Array, c: Array, w: Array, coefficients: Array, y: Array, panels: Array, stacks: Array
 ) -> None:
     for thread in prange(len(panels)):
-        first, last, per_panel = share(np.intp(thread), len(panels), len(a), len(w))
+        first, last, per_panel = tile_range(np.intp(thread), len(panels), len(a), len(w))
         for unit in range(first, last):
-            b, j = enter(unit, first, per_panel, w, panels[thread])
+            b, j = load_panel(unit, first, per_panel, w, panels[thread])
             _sum_tile(a, c, panels[thread], coefficients, stacks[thread], y, b, j)
 
 
@@ -96,9 +96,9 @@ def _ranking(
 ) -> None:
     farthest = len(index) == 1 and a.ctypes.data == c.ctypes.data
     for thread in prange(len(panels)):
-        first, last, per_panel = share(np.intp(thread), len(panels), len(a), len(w))
+        first, last, per_panel = tile_range(np.intp(thread), len(panels), len(a), len(w))
         for unit in range(first, last):
-            b, j = enter(unit, first, per_panel, w, panels[thread])
+            b, j = load_panel(unit, first, per_panel, w, panels[thread])
             if farthest:
                 _farthest_tile(a, panels[thread], index[0], b, j)
             else:
