@@ -6,16 +6,31 @@ import time
 
 import torch
 
+from lipkernels.dispatch import require_cupy
+from lipsense import team
 from lipsense.errors import InputError
 
 
-def choose_device(name: str | None) -> torch.device:
-    """The named device, or CUDA where there is one. Under torchrun each process has its own GPU."""
+def _default_device() -> str:
+    if not torch.cuda.is_available():
+        return "cpu"
     try:
-        device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
+        require_cupy()
+    except ImportError as error:
+        team.say(f"note: running on the CPU, because {error}")
+        return "cpu"
+    return "cuda"
+
+
+def choose_device(name: str | None) -> torch.device:
+    """The named device, or CUDA where it is usable. Under torchrun each process has its own GPU."""
+    try:
+        device = torch.device(name or _default_device())
         if device.type == "cuda" and device.index is None and "LOCAL_RANK" in os.environ:
             torch.cuda.set_device(device := torch.device("cuda", int(os.environ["LOCAL_RANK"])))
         torch.zeros(1, dtype=torch.float64, device=device).item()
+        if device.type == "cuda":
+            require_cupy()
     except (RuntimeError, AssertionError, TypeError, ImportError) as error:
         raise InputError(f"cannot use the device {name}: {str(error).splitlines()[0]}") from None
     return device

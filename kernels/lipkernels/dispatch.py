@@ -14,19 +14,26 @@ MAX_RANKS = 32  # the kernels hold the k largest gaps, or a whole group, in regi
 _PLAIN = Tensor, torch.nn.Parameter
 
 
+def require_cupy() -> None:
+    """Raise ImportError if torch is built for CUDA and CuPy is not installed."""
+    if torch.version.cuda and not importlib.util.find_spec("cupy"):
+        package = f"cupy-cuda{torch.version.cuda.split('.')[0]}x"
+        raise ImportError(f"the CUDA kernels need CuPy; install it with: pip install {package}")
+
+
 @functools.cache
 def for_device(kind: str) -> ModuleType:
-    if kind == "cpu" or (
-        kind == "cuda" and torch.version.cuda and importlib.util.find_spec("cupy")
-    ):
+    if kind == "cuda":
+        require_cupy()
+    if kind == "cpu" or (kind == "cuda" and torch.version.cuda):
         return importlib.import_module(f"lipkernels.{kind}")
     return reference
 
 
-def unobserved(x: Tensor, w: Tensor) -> bool:
+def can_skip_dispatcher(x: Tensor, w: Tensor) -> bool:
     """Whether these are plain CPU float32 matrices that no autograd, tracer or transform follows.
 
-    They may then skip torch's dispatcher, which takes longer than a small layer's arithmetic.
+    Torch's dispatcher takes longer than a small layer's arithmetic.
     """
     return (
         not torch.compiler.is_compiling()
@@ -45,11 +52,11 @@ def unobserved(x: Tensor, w: Tensor) -> bool:
 
 
 def implementation(x: Tensor, *others: Tensor, ranks: int = 1, sorts: bool = False) -> ModuleType:
-    """Numba for float32 on the CPU, CuPy (if installed) for float32 on CUDA, else the reference.
+    """Numba for float32 on the CPU, CuPy for float32 on CUDA, else the reference.
 
-    Numba also `sorts` float64, in which models are certified.
+    An operator that `sorts` also has kernels for float64, in which models are certified.
     """
-    served = x.dtype == torch.float32 or (sorts and x.is_cpu and x.dtype == torch.float64)
+    served = x.dtype == torch.float32 or (sorts and x.dtype == torch.float64)
     empty = any(tensor.numel() == 0 for tensor in (x, *others))
     if empty or not served or ranks > MAX_RANKS:
         return reference

@@ -27,15 +27,20 @@ def _check(w: Tensor, *inputs: Tensor) -> None:
         raise ValueError("a distance needs at least one input feature")
 
 
-def _check_order(lower: Tensor, upper: Tensor) -> None:
-    if lower.shape != upper.shape or bool((lower > upper).any()):
+def _ordered(lower: Tensor, upper: Tensor) -> tuple[Tensor, Tensor]:
+    """The two bounds. Raising on lower > upper would stall a GPU, so there they become NaN."""
+    if lower.shape != upper.shape or (lower.is_cpu and bool((lower > upper).any())):
         raise ValueError("an interval needs two bounds of one shape, with lower <= upper")
+    if lower.is_cpu:
+        return lower, upper
+    crossed = lower > upper
+    return lower.masked_fill(crossed, math.nan), upper.masked_fill(crossed, math.nan)
 
 
 def _coefficients(values: Sequence[float], w: Tensor) -> Tensor:
     if not 1 <= len(values) <= w.shape[1] or not all(0 <= value < math.inf for value in values):
         raise ValueError(f"expected 1 to {w.shape[1]} finite coefficients, none negative")
-    return w.new_tensor(values)
+    return torch.tensor(values, dtype=w.dtype, device="cpu").to(w.device, non_blocking=w.is_cuda)
 
 
 def distance(x: Tensor, w: Tensor, p: float = math.inf, *, mask: Tensor | None = None) -> Tensor:
@@ -44,7 +49,7 @@ def distance(x: Tensor, w: Tensor, p: float = math.inf, *, mask: Tensor | None =
     p is a power of two from 2 to 1,024, or infinity. At finite p, a Boolean `mask` of shape
     [ceil(batch / 32), in] says which inputs each run of 32 samples keeps.
     """
-    if p == math.inf and mask is None and dispatch.unobserved(x, w):
+    if p == math.inf and mask is None and dispatch.can_skip_dispatcher(x, w):
         ours, theirs = x.shape, w.shape
         if len(ours) == len(theirs) == 2 and ours[1] == theirs[1] and 0 not in ours + theirs:
             return dispatch.for_device("cpu").distance(x, w, p, None)
@@ -61,7 +66,7 @@ def distance(x: Tensor, w: Tensor, p: float = math.inf, *, mask: Tensor | None =
 def distance_interval(lower: Tensor, upper: Tensor, w: Tensor) -> tuple[Tensor, Tensor]:
     """The least and greatest `distance(x, w)` over lower <= x <= upper, rounding included."""
     _check(w, lower, upper)
-    _check_order(lower, upper)
+    lower, upper = _ordered(lower, upper)
     return ops.interval(lower, upper, w)
 
 
@@ -76,7 +81,7 @@ def topk_distance_interval(
 ) -> tuple[Tensor, Tensor]:
     """The least and greatest `topk_distance` over lower <= x <= upper, rounding included."""
     _check(w, lower, upper)
-    _check_order(lower, upper)
+    lower, upper = _ordered(lower, upper)
     weights = _coefficients(coefficients, w)
     return ops.ranked_sum(lower, upper, w, weights), ops.ranked_sum(upper, lower, w, weights)
 
@@ -91,5 +96,5 @@ def group_sort(x: Tensor, size: int = 2) -> Tensor:
 
 def group_sort_interval(lower: Tensor, upper: Tensor, size: int = 2) -> tuple[Tensor, Tensor]:
     """The range of `group_sort` over a box: every order statistic rises with every input."""
-    _check_order(lower, upper)
+    lower, upper = _ordered(lower, upper)
     return group_sort(lower, size), group_sort(upper, size)

@@ -5,12 +5,7 @@ import pytest
 import torch
 
 from emulation import Emulator
-from lipkernels import cuda, dispatch, operators, reference
-
-
-def _single_only(*tensors, ranks=1, sorts=False):
-    """As on a real GPU, where float64 never reaches the kernels."""
-    return dispatch.implementation(*tensors, ranks=ranks)
+from lipkernels import cuda, dispatch, reference
 
 
 @pytest.fixture(scope="session")
@@ -34,5 +29,4 @@ def device(request, monkeypatch):
     elif request.param == "emulated-cuda":
         monkeypatch.setattr(cuda.runtime, "launch", request.getfixturevalue("emulator").launch)
         monkeypatch.setattr(dispatch, "for_device", lambda kind: cuda)
-        monkeypatch.setattr(operators, "implementation", _single_only)
     return "cpu"

@@ -1,11 +1,13 @@
 """How the kernels sit in torch: registration, errors, threads, memory, streams and compilers."""
 
+import io
 import math
 import os
 import subprocess
 import sys
 import textwrap
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -119,23 +121,51 @@ PROGRAMS = [
 
 @pytest.mark.parametrize("architecture", ["75", "90"])
 @pytest.mark.parametrize("program", PROGRAMS, ids=lambda p: "{}={}".format(*p.constant))
-def test_nvrtc_compiles_every_kernel_without_spills(program, architecture):
-    nvrtc = pytest.importorskip("cupy_backends.cuda.libs.nvrtc")
-    handle = nvrtc.createProgram(program.source, program.file, [], [])
-    try:
-        report = [f"-arch=sm_{architecture}", "--ptxas-options=-v"]
-        nvrtc.compileProgram(handle, [*cuda.runtime.OPTIONS, *report])
-    except nvrtc.NVRTCError:
-        pytest.fail(nvrtc.getProgramLog(handle))
-    names = kernel_names(program)
+def test_cupy_compiles_every_kernel_without_spills(program, architecture, monkeypatch, tmp_path):
+    """Through CuPy's own compiler, which adds flags. Only loading the result needs a GPU."""
+    compiler, loaded, log = pytest.importorskip("cupy").cuda.compiler, mock.Mock(), io.StringIO()
+    monkeypatch.setattr(compiler, "function", mock.Mock(Module=lambda: loaded))
+    for name, value in vars(compiler).items():  # remembering a result by device needs a driver
+        if hasattr(value, "__wrapped__"):
+            monkeypatch.setattr(compiler, name, value.__wrapped__)
+    monkeypatch.setenv("CUPY_CACHE_IN_MEMORY", "1")
+    monkeypatch.chdir(tmp_path)
+    options = *cuda.runtime.OPTIONS, "--ptxas-options=-v"
+    compiler._compile_module_with_cache(program.source, options, arch=architecture, log_stream=log)
+    names, (binary,) = kernel_names(program), loaded.load.call_args.args
     assert names
-    assert all(name.encode() in nvrtc.getCUBIN(handle) for name in names)
-    assert nvrtc.getProgramLog(handle).count(" 0 bytes spill stores") == len(names)
+    assert all(name.encode() in binary for name in names)
+    assert log.getvalue().count(" 0 bytes spill stores") == len(names)
+
+
+def test_cupy_takes_a_stream_by_its_bare_handle():
+    """Torch 2.9's streams offer nothing more."""
+    cupy = pytest.importorskip("cupy")
+    assert cupy.cuda.Stream.from_external(cuda.runtime._Stream(0)).ptr == 0
+
+
+def test_numbas_cache_notices_an_edit_to_another_file(tmp_path):
+    (tmp_path / "caller.py").write_text(
+        "import setting\nfrom lipkernels.jit import compiler\n"
+        "@compiler(setting.__file__)\ndef value(): return setting.VALUE"
+    )
+    for value in "1", "22":
+        (tmp_path / "setting.py").write_text(f"VALUE = {value}")
+        code = f"import sys; sys.path.append({str(tmp_path)!r}); import caller"
+        assert python(f"{code}; print(caller.value())") == [value]
+
+
+@needs_gpu
+def test_crossed_bounds_give_nan_on_a_gpu():
+    x, w = torch.randn(2, 4, device="cuda"), torch.randn(3, 4, device="cuda")
+    upper = x + torch.tensor([[1], [-1]], device="cuda")
+    for end in lk.distance_interval(x, upper, w):
+        assert end.isnan().tolist() == [[False] * 3, [True] * 3]
 
 
 @needs_gpu
 @pytest.mark.parametrize("index", range(max(1, torch.cuda.device_count())))
-def test_kernels_run_on_the_tensors_device_and_torchs_stream(index):
+def test_kernels_on_a_gpu_use_the_tensors_device_and_torchs_stream(index):
     pytest.importorskip("cupy")
     x, w = torch.randn(300, 200), torch.randn(100, 200)
     device = torch.device("cuda", index)

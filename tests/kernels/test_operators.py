@@ -100,9 +100,11 @@ def test_topk_equals_a_literal_sort(device, coefficients):
         )
 
 
-def test_intervals_enclose_computed_values_to_the_last_bit(device):
-    lower, w = pair((40, 21, 19), device)
-    upper = lower + 3e-7 * torch.rand_like(lower)
+@pytest.mark.parametrize(("scale", "width"), [(1, 3e-7), (5e-39, 1e-38), (1e-37, 1e-38)])
+def test_intervals_enclose_computed_values_to_the_last_bit(device, scale, width):
+    """The small scales straddle 1.2e-38, under which the CUDA kernels flush to zero."""
+    lower, w = (tensor * scale for tensor in pair((40, 21, 19), device))
+    upper = lower + width * torch.rand_like(lower)
     inside = torch.where(torch.rand_like(lower) < 0.5, lower, upper)
     for point, interval, extra in (
         (lk.distance, lk.distance_interval, ()),
@@ -135,6 +137,23 @@ def test_group_sort(device, size, shape):
     )
     x.view(-1)[::5] = math.nan
     assert_close(lk.group_sort(x, size), formula(x), equal_nan=True)
+
+
+def test_flushing_moves_a_distance_by_under_three_least_normal_numbers(device):
+    x, w = (tensor * 5e-39 for tensor in pair((40, 3, 19), device))
+    error = lk.distance(x, w).double() - (x.double()[:, None] - w.double()).abs().amax(2)
+    assert error.abs().max() < 3 * torch.finfo(torch.float32).tiny
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_sorting_tells_denormals_apart(device, dtype):
+    x = torch.randn(30, 2, dtype=dtype) * (torch.finfo(dtype).tiny / 8)
+    assert torch.equal(lk.group_sort(x.to(device)).cpu(), x.sort(descending=True).values)
+
+
+def test_a_distance_near_the_largest_float_is_not_lost(device):
+    x = torch.tensor([[2e38, 1.0]], device=device)
+    assert_close(lk.distance(x, torch.zeros_like(x), 64), x[:, :1])
 
 
 OPERATORS = {

@@ -27,7 +27,20 @@ static std::function<void()> body;
 
 static void __syncthreads() { swapcontext(&fibres[current], &scheduler); }
 
+// CuPy compiles with -ftz=true: denormal operands and results count as zero. Each fibre has its own
+// floating-point mode, so this does not outlive it.
+static void flush_denormals() {
+#if defined(__x86_64__)
+    __builtin_ia32_ldmxcsr(__builtin_ia32_stmxcsr() | 0x8040);
+#elif defined(__aarch64__)
+    unsigned long mode;
+    asm volatile("mrs %0, fpcr" : "=r"(mode));
+    asm volatile("msr fpcr, %0" : : "r"(mode | 1 << 24));
+#endif
+}
+
 static void run_fibre() {
+    flush_denormals();
     body();
     finished[current] = true;
 }

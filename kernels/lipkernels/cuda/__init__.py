@@ -76,8 +76,6 @@ def ranking(a: Tensor, c: Tensor, w: Tensor, k: int) -> Tensor:
 
 def permute_groups(x: Tensor, values: Tensor, inverse: bool) -> Tensor:
     out, (count, size, inner) = torch.empty_like(values), x.shape
-    blocks = -(-count * inner // THREADS**2)
-    runtime.launch(
-        groups_program(size), "permute_groups", blocks, x, values, out, count, inner, int(inverse)
-    )
+    name, blocks = f"permute_{8 * x.element_size()}", -(-count * inner // THREADS**2)
+    runtime.launch(groups_program(size), name, blocks, x, values, out, count, inner, int(inverse))
     return out

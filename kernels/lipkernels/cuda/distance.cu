@@ -29,7 +29,8 @@ distance(const float* x, const float* w, const unsigned char* mask, float* y, in
         FOR_EACH(r, c) {
 #pragma unroll
             for (int level = 0; level < LEVELS; ++level) total[r][c] = sqrtf(total[r][c]);
-            if (top[r][c] >= TINY && top[r][c] <= HUGE_FLOAT) top[r][c] *= total[r][c];
+            // Past 1 / TINY the scale is flushed to zero, and the largest term stands for the norm.
+            if (top[r][c] >= TINY && top[r][c] <= 1.0f / TINY) top[r][c] *= total[r][c];
         }
     }
     FOR_EACH(r, c) if (place.inside(r, c)) y[place.offset(r, c)] = top[r][c];

@@ -1,25 +1,41 @@
 // Sorting within groups of SIZE. Arrays are [blocks, SIZE, inner], and a thread takes one group.
+// Floats are handled as their bits, because a float comparison would take denormals for zero.
 
-// Whether a sorts strictly before b: descending, with NaN first.
-__device__ inline bool before(float a, float b) { return a > b || (a != a && b == b); }
+// An integer that orders as the float does, with both zeros equal and NaN above infinity.
+template <class Bits, Bits INFINITE>
+__device__ inline Bits key_of(Bits bits) {
+    const Bits size = bits & (INFINITE | (INFINITE - 1));
+    return size > INFINITE ? INFINITE + 1 : bits < 0 ? -size : size;
+}
 
-extern "C" __global__ void __launch_bounds__(THREADS * THREADS)
-permute_groups(const float* x, const float* values, float* out, int blocks, int inner,
-               int inverse) {
+template <class Bits, Bits INFINITE>
+__device__ inline void permute(const Bits* x, const Bits* values, Bits* out, int blocks, int inner,
+                               int inverse) {
     const long long group = ((long long)blockIdx.x * THREADS + threadIdx.y) * THREADS + threadIdx.x;
     if (group >= (long long)blocks * inner) return;
     const long long first = group / inner * SIZE * inner + group % inner, step = inner;
-    float keys[SIZE];
+    Bits keys[SIZE];
 #pragma unroll
-    for (int member = 0; member < SIZE; ++member) keys[member] = x[first + member * step];
+    for (int member = 0; member < SIZE; ++member)
+        keys[member] = key_of<Bits, INFINITE>(x[first + member * step]);
 #pragma unroll
     for (int member = 0; member < SIZE; ++member) {
         int rank = 0;
 #pragma unroll
         for (int other = 0; other < SIZE; ++other)
-            rank += other < member ? !before(keys[member], keys[other])
-                                   : before(keys[other], keys[member]);
+            rank += other < member ? keys[other] >= keys[member] : keys[other] > keys[member];
         const int to = inverse ? member : rank, from = inverse ? rank : member;
         out[first + to * step] = values[first + from * step];
     }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS * THREADS)
+permute_32(const int* x, const int* values, int* out, int blocks, int inner, int inverse) {
+    permute<int, 0x7f800000>(x, values, out, blocks, inner, inverse);
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS * THREADS)
+permute_64(const long long* x, const long long* values, long long* out, int blocks, int inner,
+           int inverse) {
+    permute<long long, 0x7ff0000000000000>(x, values, out, blocks, inner, inverse);
 }

@@ -34,11 +34,22 @@ class Program:
         return -(-rows // side) * -(-columns // side)
 
 
+@dataclass(frozen=True)
+class _Stream:
+    """A stream's handle in the form that CuPy takes. Torch's streams have it only from 2.10."""
+
+    handle: int
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, self.handle
+
+
 @functools.cache
 def _kernel(program: Program, name: str) -> Any:
     import cupy
 
-    # RawKernel adds -ftz=true last. Flushing denormals is monotone, so intervals stay sound.
+    # RawKernel adds -ftz=true last. Flushing denormals is monotone, like rounding, so an interval
+    # is still the exact range of what the distance kernels compute.
     return cupy.RawKernel(program.source, name, options=OPTIONS)
 
 
@@ -52,6 +63,10 @@ def launch(program: Program, name: str, blocks: int, *args: Tensor | int | None)
         return np.uint64(0 if value is None else value.data_ptr())
 
     device = next(arg.device for arg in args if isinstance(arg, Tensor))
-    with torch.cuda.device(device), cupy.cuda.Device(device.index):  # noqa: SIM117
-        with cupy.cuda.Stream.from_external(torch.cuda.current_stream(device)):
-            _kernel(program, name)((blocks,), (THREADS, THREADS), tuple(map(argument, args)))
+    stream = _Stream(torch.cuda.current_stream(device).cuda_stream)
+    with (
+        torch.cuda.device(device),
+        cupy.cuda.Device(device.index),
+        cupy.cuda.Stream.from_external(stream),
+    ):
+        _kernel(program, name)((blocks,), (THREADS, THREADS), tuple(map(argument, args)))

@@ -2,7 +2,7 @@
 // time pass through shared memory, and each thread keeps EACH x EACH results in registers.
 
 constexpr int THREADS = 16, DEPTH = 16, SIDE = THREADS * EACH, MASK_ROWS = 32;
-constexpr float TINY = 1.17549435e-38f, HUGE_FLOAT = 3.40282347e+38f;
+constexpr float TINY = 1.17549435e-38f;  // the least normal number; smaller ones count as zero
 
 struct alignas(4 * EACH) Run {  // one wide load from shared memory
     float at[EACH];
@@ -13,11 +13,12 @@ typedef Run Stage[DEPTH][THREADS + 1];  // the spare column spreads stores over 
     _Pragma("unroll") for (int r = 0; r < EACH; ++r) \
     _Pragma("unroll") for (int c = 0; c < EACH; ++c)
 
-// The maximum, but NaN if either is. fmaxf would drop it.
+// The maximum, but NaN if either is. fmaxf would drop it. CuPy compiles with -ftz=true, so only
+// the .ftz form lets the assembler fold an operand's absolute value into this instruction.
 __device__ inline float larger(float a, float b) {
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
     float result;
-    asm("max.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b));
+    asm("max.ftz.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b));
     return result;
 #else
     return a > b || a != a ? a : b;
