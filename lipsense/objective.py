@@ -1,4 +1,4 @@
-"""Gives a backend the margins to raise, so that it trains through rules that it never sees."""
+"""The class margins that a backend trains on, as linear functions of its sensors' logits."""
 
 import torch
 from torch import Tensor, nn
@@ -23,7 +23,10 @@ class Objective(nn.Module):
         self.weights = nn.Parameter(reasoner.kb.weights.to(device)) if learn else None
         self.reasoner, count = reasoner, len(reasoner.class_atoms)
         zero = torch.zeros(1, len(reasoner.kb.sensors), device=device)
-        self.truth = reasoner.linearise(zero)[0][0].float()
+        slopes, offsets = reasoner.linearise(zero)
+        self.truth = slopes[0].float()
+        # Where these never change they stay on the device, since a copy a step would stall a GPU.
+        self.constant = (slopes, offsets) if reasoner.linear and not learn else None
         self.rivals = (torch.arange(count)[:, None] + torch.arange(1, count)).to(device) % count
         self.plain = None
         if reasoner.class_sensors is not None:
@@ -31,7 +34,10 @@ class Objective(nn.Module):
             self.plain = None if torch.equal(plain, self.truth) else plain
 
     def forward(self, labels: Tensor, logits: Tensor) -> Goal:
-        slopes, offsets = self.reasoner.linearise(logits, self.weights)
+        if self.constant:
+            slopes, offsets = (each.expand(len(logits), *each.shape[1:]) for each in self.constant)
+        else:
+            slopes, offsets = self.reasoner.linearise(logits, self.weights)
         rows, rivals = torch.arange(len(labels), device=labels.device), self.rivals[labels]
         if rivals.shape[1] > _MOST_RIVALS:  # a margin for every rival would take classes^2 memory
             table = slopes[0] if self.reasoner.linear else slopes

@@ -1,5 +1,6 @@
-"""The training loop that everything shares. It resumes, and spreads batches over a team."""
+"""The shared training loop. It resumes, and splits each batch over torchrun's processes."""
 
+import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from lipsense.errors import DivergenceError, InputError
 from lipsense.journal import Journal
 
 SAVE_SECONDS = 20.0
+_READ_SECONDS = 1.0  # between readings of the loss on a GPU, each of which waits for its work
 LossOn = Callable[[Tensor, float], Tensor]
 
 
@@ -100,7 +102,16 @@ def optimise(
         numbers = {name: value for name, value in vars(done).items() if name != "order"}
         journal.write({"done": numbers}, _snapshot(modules, optimiser) | {"order": done.order})
 
-    start, saved_at = time.perf_counter() - done.seconds, done.seconds
+    def check_losses() -> None:
+        if losses:
+            mean = team.mean(torch.stack(losses).double().mean().cpu()).item()
+            if not math.isfinite(mean):
+                raise DivergenceError(f"training diverged at {progress():.0%}: the loss is {mean}")
+            bar.set_postfix_str(f"loss {mean:.3f}", refresh=False)
+            losses.clear()
+
+    losses: list[Tensor] = []  # those not yet checked
+    start, saved_at, read_at = time.perf_counter() - done.seconds, done.seconds, done.seconds
     shape = "{desc} {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
     bar = team.progress_bar(total=1.0, desc=label, bar_format=shape)
     with bar, team.sharing_batches():
@@ -113,26 +124,23 @@ def optimise(
             for group in optimiser.param_groups:
                 group["lr"] = group["share"] * recipe.rate_at(progress())
             loss = step(rows[team.rank() :: size], progress())
-            facts = torch.tensor([loss.item(), time.perf_counter() - start], dtype=torch.float64)
-            if not (facts := team.mean(facts)).isfinite().all():
-                raise DivergenceError(
-                    f"training diverged at {progress():.0%}: the loss is {facts[0]}"
-                )
+            losses.append(loss.detach())
+            # Every process must read the same time, since it decides when they communicate.
+            now = team.mean(torch.tensor(time.perf_counter() - start, dtype=torch.float64)).item()
+            if loss.is_cpu or now >= min(read_at + _READ_SECONDS, saved_at + SAVE_SECONDS):
+                read_at = now
+                check_losses()
             optimiser.zero_grad()
             loss.backward()
             if recipe.clip is not None:
                 nn.utils.clip_grad_norm_(modules.parameters(), recipe.clip)
             optimiser.step()
-            done.step, done.seen, done.seconds = (
-                done.step + 1,
-                done.seen + len(rows),
-                float(facts[1]),
-            )
+            done.step, done.seen, done.seconds = done.step + 1, done.seen + len(rows), now
             if done.seconds >= saved_at + SAVE_SECONDS:
                 saved_at = done.seconds
                 team.lead(save)
-            bar.set_postfix_str(f"loss {facts[0]:.3f}", refresh=False)
             bar.update(min(progress(), 1.0) - bar.n)
+        check_losses()
     if not all(bool(parameter.isfinite().all()) for parameter in modules.parameters()):
         raise DivergenceError("training diverged: a weight is a NaN or an infinity")
     modules.eval()

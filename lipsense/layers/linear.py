@@ -32,7 +32,8 @@ class _OrthonormalRows(torch.autograd.Function):
     def forward(ctx: Any, weight: Tensor) -> Tensor:
         gram = weight @ weight.T
         gram.diagonal().mul_(1 + 1e-4).add_(1e-12)  # keeps it definite
-        factor = torch.linalg.cholesky(gram)
+        factor, failure = torch.linalg.cholesky_ex(gram)  # raising on it would stall a GPU
+        factor.diagonal().masked_fill_(failure != 0, torch.nan)
         rows = torch.linalg.solve_triangular(factor.T, weight.T, upper=True, left=False).T
         ctx.save_for_backward(factor, rows)
         return rows
