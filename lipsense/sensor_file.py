@@ -36,7 +36,7 @@ class _Sensor:
             table = rows.numbers(names, 0, 1)
         else:
             table = rows.numbers(names, -MAX_LOGIT, MAX_LOGIT, booleans=(-math.inf, math.inf))
-        columns = dict(zip(headings, torch.from_numpy(table.T), strict=True))
+        columns = dict(zip(headings, torch.tensor(table.T), strict=True))
         lower, upper = (columns[end if end in columns else ""] for end in ("lower", "upper"))
         middle = columns.get("", ((lower + upper) / 2).where(lower != -upper, 0))
         if len(wrong := ((lower > middle) | (middle > upper)).nonzero()):

@@ -21,7 +21,7 @@ from lipsense.files import open_text
 ROW_NAMES = "(row)"  # the heading of a first column that has none, as pandas and R write it
 _SEPARATORS = "\t;,|"  # in order of preference
 _PREVIEW_LINES = 60
-_CHUNK_CELLS = 1 << 19
+_CHUNK_ROWS, _CHUNK_CELLS = 1 << 14, 1 << 21
 _NO_HEADING = "a cell has no heading; the line of headings must name every column"
 _OPEN_QUOTE = 'a quote (") opens a cell here, and is not closed in it'
 _Record = tuple[int, list[str]]  # the last line that it takes, and its cells
@@ -119,7 +119,7 @@ class Rows:
             text = "" if pd.isna(cell) else str(cell).strip()
             if text.lower() in BOOLEANS:
                 return booleans[text.lower() == "true"]
-            value = parse(text, self.decimal) if isinstance(cell, str) else float(cell)
+            value = cell if isinstance(cell, float) else parse(text, self.decimal)
             if math.isfinite(value) and low <= value <= high:
                 return value
             cause = f"and not a plain number{span}{advice}"
@@ -127,17 +127,22 @@ class Rows:
                 cause = f"and not a plain number: {ambiguity(self.decimal)}"
             raise InputError(f"{self.path}, line {line}: {heading} is {text[:40]!r}, {cause}")
 
-        values = np.full((len(headings), len(self.cells)), np.nan)
-        for heading, out in zip(headings, values, strict=True):
+        def fit(values: np.ndarray) -> bool:
+            ends = (values.min(), values.max()) if values.size else ()
+            return all(math.isfinite(end) and low <= end <= high for end in ends)
+
+        def convert(heading: str) -> Any:
             column = self.cells[heading].to_numpy()
             if column.dtype.kind == "b":
-                out[:] = np.take(booleans, column)
-                continue
-            if column.dtype.kind in "fiu":
-                out[:] = column
-            if not (np.isfinite(out) & (low <= out) & (out <= high)).all():
-                out[:] = [number(*pair, heading) for pair in zip(column, self.lines, strict=True)]
-        return values.T
+                return np.take(booleans, column)
+            if column.dtype.kind in "fiu" and fit(column):
+                return column
+            return [number(*pair, heading) for pair in zip(column, self.lines, strict=True)]
+
+        cells = self.cells[list(headings)]
+        if all(t.kind in "fiu" for t in cells.dtypes) and fit(values := cells.to_numpy(float)):
+            return values
+        return np.array(list(map(convert, headings)), float).T
 
 
 @dataclass(frozen=True)
@@ -167,7 +172,8 @@ class Sheet:
                 or f"{path} needs a line of headings and at least one line under it"
             )
         (line, columns), *below = records[row:]
-        width = max(len(cells) for _, cells in records[row:])
+        empty = [text.count(separator) + 1 for text in lines if not text.strip(f"{separator} \n")]
+        width = max([*empty, *(len(cells) for _, cells in records[row:])])
         top = [cells + [""] * (width - len(cells)) for _, cells in below]
         columns = columns + [""] * (width - len(columns))
         columns[0] = columns[0] or (ROW_NAMES if top[0][0] else "")
@@ -238,7 +244,7 @@ class Sheet:
                     skipinitialspace=True,
                     skip_blank_lines=False,
                     low_memory=False,
-                    chunksize=max(64, _CHUNK_CELLS // len(places)),
+                    chunksize=min(_CHUNK_ROWS, max(64, _CHUNK_CELLS // len(places))),
                 ):
                     if not isinstance(frame.index, pd.RangeIndex):  # the first row was too long
                         raise pd.errors.ParserError

@@ -48,7 +48,7 @@ def with_labels(*labels):
         EUROPEAN.replace("width", "width, cm").replace("mass", "mass, g"),
         TABLE.replace("width", "width; cm"),
         TABLE.replace(",", "|"),
-        TABLE.replace(",a\n", ",a\n\n \t\n,,\n"),
+        TABLE.replace(",a\n", ",a\n\n \t\n,,,,,,\n"),
         "\n".join('"' + line.replace(";", '","') + '"' for line in EUROPEAN.splitlines()),
     ],
     ids=range(10),
