@@ -2,6 +2,7 @@
 
 import functools
 import math
+import sys
 
 import torch
 
@@ -9,16 +10,18 @@ from lipsense.attack import pgd
 from lipsense.bench.timing import Rows, Tables, median_seconds, peak_megabytes, peer
 from lipsense.certification import certify
 from lipsense.data import Split, load_dataset
+from lipsense.errors import InputError
 from lipsense.experiment.runner import train
 from lipsense.model import Classifier
 
 _IMAGES = {"radius": 1000, "interval": 1000, "ibp": 200, "crown-ibp": 200, "cap": 50, "crown": 50}
 _BUDGETS = {"linf": 0.1, "l2": 0.5}
-_ATTACK_STEPS = 20
+_BATCHES = 1, 256, 4096, 10_000
+_ATTACK_STEPS, _ATTACK_IMAGES = 20, 250
 
 
-class _Single(torch.nn.Module):
-    """In the weights' own dtype, as our attack runs it."""
+class _InOwnDtype(torch.nn.Module):
+    """The model in its weights' dtype, as our attack runs it."""
 
     def __init__(self, model: Classifier) -> None:
         super().__init__()
@@ -30,7 +33,7 @@ class _Single(torch.nn.Module):
 
 def _against_forward(name: str, model: Classifier, samples: Split, device: torch.device) -> Rows:
     rows, norm = [], model.settings["norm"]
-    for batch in 1, 256, 4096, 10_000:
+    for batch in _BATCHES:
         x = samples.x[torch.arange(batch) % len(samples)]
         plain = median_seconds(functools.partial(torch.no_grad()(model.logits), x), device)
         row = {"model": name, "batch": batch, "forward ms": 1000 * plain}
@@ -48,19 +51,23 @@ def _against_lirpa(model: Classifier, samples: Split, device: torch.device) -> R
         job = functools.partial(
             certify, model, x, norm, _BUDGETS[norm], certifier=name, search=False
         )
-        each[name] = 1000 * median_seconds(job, device) / images
-    return [{"norm": norm, **each, "crown / radius": each["crown"] / each["radius"]}]
+        try:
+            each[name] = 1000 * median_seconds(job, device) / len(x)
+        except InputError as error:  # auto_LiRPA is not installed
+            print(f"{name} is left out: {error}", file=sys.stderr)
+    ratio = each["crown"] / each["radius"] if "crown" in each else None
+    return [{"norm": norm, **each, "crown / radius": ratio}]
 
 
 def _against_foolbox(name: str, model: Classifier, samples: Split, device: torch.device) -> Rows:
     """At a budget so small that neither stops early."""
-    x = samples.x[samples.spread_sample(250)]
+    x = samples.x[samples.spread_sample(_ATTACK_IMAGES)]
     y = model(x).argmax(1)
     job = functools.partial(pgd, model, x, y, "linf", 1e-5, steps=_ATTACK_STEPS, restarts=1)
     row = {"model": name, "lipsense": median_seconds(job, device)}
     if foolbox := peer("foolbox"):
         attack = foolbox.attacks.LinfPGD(steps=_ATTACK_STEPS)
-        wrapped = foolbox.PyTorchModel(_Single(model).eval(), bounds=(0, 1), device=device)
+        wrapped = foolbox.PyTorchModel(_InOwnDtype(model).eval(), bounds=(0, 1), device=device)
         row["Foolbox"] = median_seconds(lambda: attack(wrapped, x, y, epsilons=1e-5), device)
     return [row | {"peak MB": peak_megabytes(job, device)}]
 
@@ -82,4 +89,4 @@ def tables(device: torch.device) -> Tables:
     rows = [r for n in _BUDGETS for r in _against_lirpa(models[f"groupsort {n}"], samples, device)]
     yield "Milliseconds an image on one groupsort model", rows
     rows = [r for pair in models.items() for r in _against_foolbox(*pair, samples, device)]
-    yield f"Seconds for {_ATTACK_STEPS} steps of PGD on 250 images", rows
+    yield f"Seconds for {_ATTACK_STEPS} steps of PGD on {_ATTACK_IMAGES} images", rows

@@ -16,6 +16,8 @@ from lipsense.bench.timing import Job, Rows, Tables, median_seconds, peak_megaby
 from lipsense.data import Dataset, load_dataset
 from lipsense.experiment.runner import train
 
+_COUNTS = 1000, 10_000, 100_000  # images in a file
+_TABLE_ROWS = 50_000
 # A child's ru_maxrss starts at its parent's, so the child reports its own peak.
 _MEASURED = """import atexit, pathlib, sys
 status = pathlib.Path("/proc/self/status")
@@ -26,13 +28,13 @@ main()"""
 
 def _write_files(folder: Path, data: Dataset) -> None:
     pixels, labels = data.test.x[:, 0].mul(255).round().byte().numpy(), data.test.y.numpy()
-    for count in 1, 1000, 10_000, 100_000:
+    for count in 1, *_COUNTS:
         rows = np.arange(count) % len(pixels)
         np.savez(folder / f"{count}.npz", x=pixels[rows], y=labels[rows])
     for index, (image, label) in enumerate(zip(pixels, labels, strict=True)):
         (folder / f"images/{label}").mkdir(parents=True, exist_ok=True)
         Image.fromarray(image).save(folder / f"images/{label}/{index}.png")
-    table = np.random.default_rng(0).normal(size=(50_000, 31))
+    table = np.random.default_rng(0).normal(size=(_TABLE_ROWS, 31))
     table[:, 0] = table[:, 0] > 0
     header = ",".join(["label", *(f"f{n}" for n in range(30))])
     np.savetxt(folder / "table.csv", table, "%.6g", ",", header=header, comments="")
@@ -48,9 +50,10 @@ def _loading(folder: Path) -> Rows:
         return torch.stack([x for x, _ in images])
 
     pandas, cpu, rows = peer("pandas"), torch.device("cpu"), []
+    largest = f"{_COUNTS[-1]}.npz"
     jobs: dict[str, tuple[str, Job | None]] = {
         "images": ("ImageFolder", image_folder),
-        "100000.npz": ("numpy", lambda: np.load(folder / "100000.npz")["x"] / np.float32(255)),
+        largest: ("numpy", lambda: np.load(folder / largest)["x"] / np.float32(255)),
         "table.csv": (
             "pandas",
             pandas and functools.partial(pandas.read_csv, folder / "table.csv"),
@@ -85,12 +88,13 @@ def tables(device: torch.device) -> Tables:
     data = load_dataset("mnist-5k")
     with tempfile.TemporaryDirectory() as name:
         _write_files(folder := Path(name), data)
-        yield "Reading 1,000 PNG files, 100,000 images and 50,000 rows of 30", _loading(folder)
+        sizes = f"{len(data.test):,} PNG files, {_COUNTS[-1]:,} images and {_TABLE_ROWS:,} rows"
+        yield f"Reading {sizes} of 30", _loading(folder)
         model = train(data, backend="groupsort", norm="l2", epochs=30, device=str(device))
         storage.save(model, folder / "model")
         options = f"--reasoning exact --device {device}"
         lines = ["--help", "train --help", f"predict model 1.npz --device {device}"]
-        lines += [f"certify model {count}.npz {options}" for count in (1000, 10_000, 100_000)]
+        lines += [f"certify model {count}.npz {options}" for count in _COUNTS]
         yield (
             "Whole commands, on a groupsort model in l2",
             [_command(folder, line) for line in lines],

@@ -180,7 +180,16 @@ def _sorting(shape: Sequence[int], device: torch.device) -> Rows:
     ]
 
 
-def tables(device: torch.device, shape: Sequence[int]) -> Tables:
+def default_shape(device: torch.device) -> tuple[int, int, int]:
+    """On a GPU, the batch gives each multiprocessor about two of the kernels' 64 x 64 tiles."""
+    if device.type != "cuda":
+        return 256, 1024, 1024
+    tiles = 2 * torch.cuda.get_device_properties(device).multi_processor_count
+    return min(64 * math.ceil(tiles / (1024 // 64)), MAX_PAIRS // 1024**2), 1024, 1024
+
+
+def tables(device: torch.device, shape: Sequence[int] | None = None) -> Tables:
+    shape = shape or default_shape(device)
     rows = [measure(case, shape, device) for case in cases(shape, device)]
     yield f"Billions of input-weight pairs a second; batch x in x out = {tuple(shape)}", rows
     yield (

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from lipsense import rules
-from lipsense.bench.timing import Tables, median_seconds
+from lipsense.bench.timing import Tables, median_seconds, peer
 from lipsense.reasoning.knowledge_base import KnowledgeBase
 
 _seconds = functools.partial(median_seconds, device=torch.device("cpu"))
@@ -36,15 +36,17 @@ def marginals() -> list[dict[str, Any]]:
         "chain of 40": _chain(40),
         "Luhn, 8 digits": KnowledgeBase.parse(rules.luhn(8)),
     }
-    rows = []
+    pgmpy, rows = peer("pgmpy"), []
     for name, kb in networks.items():
         logits = _logits(kb, 1000)
-        network, names = kb.to_pgmpy(logits[:1]), [v.name for v in kb.program.variables]
-        single, every = (_pgmpy_seconds(network, asked) for asked in (names[:1], names))
         one, many = (_seconds(functools.partial(kb.marginals, logits[:n])) / n for n in (1, 1000))
-        times = {"batch 1": one, "batch 1,000": many, "pgmpy": every, "pgmpy, one variable": single}
-        micro = {heading: 1e6 * seconds for heading, seconds in times.items()}
-        rows.append({"rules": name, **micro, "speed-up": every / many})
+        row = {"rules": name, "batch 1": 1e6 * one, "batch 1,000": 1e6 * many}
+        if pgmpy:
+            network, names = kb.to_pgmpy(logits[:1]), [v.name for v in kb.program.variables]
+            single, every = (_pgmpy_seconds(network, asked) for asked in (names[:1], names))
+            row |= {"pgmpy": 1e6 * every, "pgmpy, one variable": 1e6 * single}
+            row["speed-up"] = every / many
+        rows.append(row)
     return rows
 
 

@@ -1,4 +1,4 @@
-"""The stopwatch and the memory gauge that every benchmark uses."""
+"""Measures time and peak memory for every benchmark."""
 
 import contextlib
 import importlib
@@ -15,6 +15,7 @@ from lipsense.devices import clock
 Job = Callable[[], object]
 Rows = list[dict[str, Any]]
 Tables = Iterator[tuple[str, Rows]]
+_SECONDS = 0.5  # for one median; up to four times this is spent on reaching three runs
 _SHORTEST = 1e-3  # quicker jobs are timed in runs, or the clock itself would count
 
 
@@ -30,7 +31,7 @@ def median_seconds(job: Job, device: torch.device) -> float:
     job()
     times = [timed(1)]
     repeats = max(1, round(_SHORTEST / times[0]))
-    while sum(times) * repeats < (2 if len(times) < 3 else 0.5):
+    while sum(times) * repeats < _SECONDS * (4 if len(times) < 3 else 1):
         times.append(timed(repeats))
     return statistics.median(times)
 
@@ -59,7 +60,7 @@ def peak_megabytes(job: Job, device: torch.device) -> float | None:
 
 
 def peer(module: str) -> Any:
-    """None if it is not installed."""
+    """Import a library to compare with, or return None if it is not installed."""
     try:
         return importlib.import_module(module)
     except ImportError:

@@ -29,17 +29,17 @@ class _Bench:
     def task(self, norm: str, preset: str) -> backends.Task:
         return training.task_for(self.data, self.reasoner, norm, 0.1, preset)
 
-    def rate(self, backend: backends.Backend, seconds: float = _SECONDS) -> float:
-        """Samples a second over a whole schedule, without the statistics that end it."""
+    def rate(self, backend: backends.Backend, seconds: float) -> tuple[float, float]:
+        """Samples a second over a whole schedule without its final statistics, and the seconds."""
         backend.finish = lambda x: nn.Flatten()  # type: ignore[method-assign]
         model = training.train(backend.to(self.device), self.data, self.reasoner, seconds=seconds)
-        self.seconds = model.settings["train_seconds"]
-        return model.settings["epochs"] * len(self.data.train) / self.seconds
+        taken = model.settings["train_seconds"]
+        return model.settings["epochs"] * len(self.data.train) / taken, taken
 
     def row(self, backend: backends.Backend) -> dict[str, float | None]:
-        self.rate(backend, 0.2)  # compiles
-        peak = peak_megabytes(functools.partial(self.rate, backend, 0.2), self.device)
-        return {"samples a second": round(self.rate(backend)), "peak MB": peak}
+        self.rate(backend, _SECONDS / 15)  # compiles
+        peak = peak_megabytes(functools.partial(self.rate, backend, _SECONDS / 15), self.device)
+        return {"samples a second": round(self.rate(backend, _SECONDS)[0]), "peak MB": peak}
 
     def backends(self) -> Rows:
         rows: Rows = []
@@ -54,10 +54,10 @@ class _Bench:
     def overhead(self) -> Rows:
         row = self.row(backend := _Wide(self.task("linf", "standard")))
         with torch.profiler.profile() as profile:
-            self.rate(backend, 2 * _SECONDS)
+            _, seconds = self.rate(backend, 2 * _SECONDS)
         ours = [e for e in profile.key_averages() if "lipkernels" in e.key]
         field = "self_device_time_total" if self.device.type == "cuda" else "self_cpu_time_total"
-        inside = sum(getattr(event, field) for event in ours) / 1e6 / self.seconds
+        inside = sum(getattr(event, field) for event in ours) / 1e6 / seconds
         return [row | {"% outside the kernels": 100 * (1 - inside)}]
 
     def orthogonal(self) -> Rows:
