@@ -117,16 +117,18 @@ class Reasoner:
         """Slopes [batch, classes, sensors] and offsets [batch, classes] of the scores at `logits`,
         with no interface. Both leave out a term that all classes share, and are differentiable in
         `weights`."""
-        logits, tree = logits.detach(), self.kb.tree
+        device, tree = logits.device, self.kb.tree
+        weights = None if weights is None else weights.cpu()
         if self.linear:
-            zero = logits.new_zeros(1, logits.shape[1])
+            zero = self._codes.new_zeros(1, logits.shape[1])
             priors = self._priors if weights is None else self._totals(zero, weights)[0]
-            slopes = self._codes.to(logits.device).expand(len(logits), -1, -1)
-            return slopes, priors.to(logits.device).expand(len(logits), -1)
-        z = self.kb.spread(logits)
+            slopes = self._codes.to(device).expand(len(logits), -1, -1)
+            return slopes, priors.to(device).expand(len(logits), -1)
+        z = self.kb.spread(logits.detach().cpu())  # one copy from a GPU serves every class
         found = (tree.infer(z, worlds, weights=weights, hard=self._hard) for worlds in self.worlds)
         values, slopes = (torch.stack(parts, 1) for parts in zip(*found, strict=True))
-        return slopes[:, :, self.kb.columns], values - (slopes * z[:, None]).sum(2)
+        offsets = values - (slopes * z[:, None]).sum(2)
+        return slopes[:, :, self.kb.columns].to(device), offsets.to(device)
 
     def margins(self, bounds: LogitBounds, y: int, method: Method, faults: int = 0) -> Tensor:
         """[batch, classes - 1]: lower bounds on score[y] minus each other score, even if any
@@ -160,9 +162,9 @@ class Reasoner:
         return (margins - self.kb.rounding(size)).where(usable, torch.nan)
 
     def _totals(self, logits: Tensor, weights: Tensor | None = None) -> Tensor:
-        z, tree = self.kb.spread(logits), self.kb.tree
+        z, tree = self.kb.spread(logits.cpu()), self.kb.tree
         parts = [tree.total(z, worlds, weights=weights, hard=self._hard) for worlds in self.worlds]
-        return torch.stack(parts, 1)
+        return torch.stack(parts, 1).to(logits.device)
 
     def _scores(self, evidence: Tensor) -> Tensor:
         if self.linear:
