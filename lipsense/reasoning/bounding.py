@@ -38,7 +38,8 @@ class Bounder:
         local = self._locals(pairs) if self._propagation.lossless else [None] * len(pairs)
         cost = 0
         if any(local):
-            cost = sum(a.exact_cost + b.exact_cost for *_, a, b in self._propagation.messages)
+            messages = self._propagation.schedule.messages
+            cost = sum(message.rise.exact_cost + message.fall.exact_cost for message in messages)
         for pair, odds in zip(pairs, local, strict=True):
             if cost <= MAX_EXACT_COST:
                 cost += (odds or self._whole(pair)).exact_cost

@@ -5,9 +5,9 @@ join the receiving table as if they were sensors. Messages from different sides 
 sensors. So where a message has two states, its interval loses nothing.
 """
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -29,20 +29,39 @@ class _Local:
     owner: Array
 
 
+class Message(NamedTuple):
+    """One log ratio of a message: the column that it fills and the table that it comes from.
+
+    A lower bound on `rise` is its lower end, and one on `fall` its negated upper end.
+    """
+
+    column: int
+    table: int
+    rise: Odds
+    fall: Odds
+
+
+class Schedule(NamedTuple):
+    """The messages in the order that they are computed, and which columns depend on a sensor."""
+
+    messages: list[Message]
+    varies: Array
+
+
 class Propagation:
     """The shared box has the tree's inputs, then the upward messages, then the downward ones."""
 
     def __init__(self, tree: JunctionTree, sensed: Array, hard: bool) -> None:
         self.tree, self.hard = tree, hard
         self._down = tree.tables[-1].slots.stop - len(tree.owner)
-        self._varies = np.pad(sensed, (0, 2 * self._down))
+        self._sensed = np.pad(sensed, (0, 2 * self._down))
         alive = used_by_worlds(tree.circuit, tree.everything)[1]
         cuts = np.cumsum([len(table.keys) for table in tree.tables])[:-1]
         parts = zip(
             tree.tables, *(np.split(v, cuts) for v in (alive, tree.circuit.score)), strict=True
         )
         self._tables: list[_Local] = []
-        self._reader = np.full(len(self._varies), -1)  # the table that has each column
+        self._reader = np.full(len(self._sensed), -1)  # the table that has each column
         for table, kept, score in parts:
             terms = np.column_stack([table.terms, table.keys + self._down])[kept]
             columns, where, local = np.unique(terms, return_index=True, return_inverse=True)
@@ -58,26 +77,30 @@ class Propagation:
         """The odds within the table that has both atoms, if one has."""
         if not self._reader[a[0]] == self._reader[b[0]] >= 0:
             return None
-        self.messages  # noqa: B018  (they say which columns vary)
-        return self._local_odds(a, b, [])
+        return self._local_odds(a, b, self.schedule.varies, [])
 
     @cached_property
-    def messages(self) -> list[tuple[int, int, Odds, Odds]]:
-        """In order: the column to fill, the table to read, and the odds for each of its ends."""
+    def schedule(self) -> Schedule:
+        """Built on first use, because exact bounds on the whole tree never need it."""
         upward = [([key + self._down for key in keys], keys) for keys in self._keys]
         widths = (len(self.columns(keys[0])) * (len(keys) - 1) for both in upward for keys in both)
         if sum(widths) > MAX_STATES:
             raise InputError("the rules share too many states between their tables to be bounded")
         downward = [(written, read) for read, written in reversed(upward)]
-        return [
-            step for read, written in upward + downward for step in self._message(read, written)
-        ]
+        messages, varies = [], self._sensed.copy()
+        for read, written in upward + downward:
+            for state, column in zip(read[1:], written[1:], strict=True):
+                a, b = (state, True), (read[0], True)
+                rise, fall = (self._local_odds(*pair, varies, read) for pair in ((a, b), (b, a)))
+                varies[column] = rise.sensed.any()
+                messages.append(Message(column, self._reader[state], rise, fall))
+        return Schedule(messages, varies)
 
     def spread(self, lower: Array, upper: Array, method: Method) -> tuple[Array, Array]:
         """The shared box, from one over the tree's inputs."""
         limit = np.maximum(-lower, upper).sum(1) + 2 * self.tree.span  # no log ratio is larger
         lower, upper = (np.pad(end, ((0, 0), (0, 2 * self._down))) for end in (lower, upper))
-        for column, table, rise, fall in self.messages:
+        for column, table, rise, fall in self.schedule.messages:
             columns = self._tables[table].columns
             others = rise.a & rise.b  # a message leaves out the one that it answers
             box = lower[:, columns] * others, upper[:, columns] * others
@@ -88,19 +111,10 @@ class Propagation:
     def columns(self, atom: int) -> Array:
         return self._tables[self._reader[atom]].columns
 
-    def _message(
-        self, read: list[int], written: list[int]
-    ) -> Iterator[tuple[int, int, Odds, Odds]]:
-        for state, column in zip(read[1:], written[1:], strict=True):
-            events = (state, True), (read[0], True)
-            rise, fall = self._local_odds(*events, read), self._local_odds(*events[::-1], read)
-            self._varies[column] = rise.sensed.any()
-            yield column, self._reader[state], rise, fall
-
-    def _local_odds(self, a: Event, b: Event, ignored: list[int]) -> Odds:
+    def _local_odds(self, a: Event, b: Event, varies: Array, ignored: list[int]) -> Odds:
         table = self._tables[self._reader[a[0]]]
         sets = [given(table.owner, table.columns.searchsorted(s), value) for s, value in (a, b)]
-        sensed = self._varies[table.columns]
+        sensed = varies[table.columns]
         sensed[table.columns.searchsorted(ignored)] = False
         span = float(np.abs(table.circuit.score).max()) + len(table.columns)
         return Odds(table.circuit, table.owner, span, self.hard, sets[0], sets[1], sensed)
