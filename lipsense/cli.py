@@ -91,7 +91,7 @@ def _with_model(parser: Parser, argv: Arguments) -> dict[str, Any]:
 def _train(parser: Parser, argv: Arguments) -> None:
     """train a model, then certify and attack it on held-out samples"""
     add_positional(parser, "dataset", "DATA")
-    _run(add_options(parser, Settings, ["dataset", "checkpoint", "weights"]).read(argv))
+    _run(add_options(parser, Settings, ["dataset", "checkpoint", "weights", "classes"]).read(argv))
 
 
 def _certify(parser: Parser, argv: Arguments) -> None:
@@ -109,7 +109,8 @@ def _predict(parser: Parser, argv: Arguments) -> None:
     add("--eps", type=budget, metavar="E", help="the budget to certify (default: the model's)")
     add("--certifier", type=str.lower, metavar="NAME", help="default: the model's own")
     add("--csv", action="store_true", help="print CSV with every digit, in place of Markdown")
-    kept = {"norm", "budgets", "rules", "weights", "ignore", "size", "domain", "device"}
+    kept = {"norm", "budgets", "rules", "weights", "domain", "device"}
+    kept |= {"ignore", "features", "classes", "size", "mode"}
     others = [f.name for f in fields(Settings) if f.name not in kept]
     units = "what eps counts for each feature (default: the trained model's, or else raw)"
     add_options(parser, Settings, others, budgets=units)

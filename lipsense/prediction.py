@@ -1,6 +1,7 @@
 """`lipsense predict`: each sample's class, its certified radius and the rules that decided it."""
 
 import decimal
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -13,18 +14,20 @@ from lipsense.certification import ABSTAIN, certify
 from lipsense.data import Split, read_inputs
 from lipsense.data.table import read_budgets
 from lipsense.devices import choose_device
-from lipsense.errors import InputError
+from lipsense.errors import InputError, listing
 from lipsense.experiment import checkpoints
 from lipsense.experiment.inputs import (
     check_deviations,
     default_budget,
     expectations,
+    file_certificate,
     own_units,
 )
 from lipsense.experiment.settings import Settings, show_budget
 from lipsense.experiment.tables import UNITS, Row, Table, rows_as_csv
 from lipsense.model import Classifier
 from lipsense.reasoning.explanation import deciding_rules
+from lipsense.threat import check_budget
 
 _MOST_RULES = 3
 _DOWN = decimal.Context(4, decimal.ROUND_FLOOR)  # a printed radius is never larger than the proof
@@ -46,8 +49,11 @@ def _explained(model: Classifier, x: Tensor, prediction: Tensor) -> tuple[Tensor
     ]
 
 
-def _rows(model: Classifier, part: Split, unit: str | None, **threat: Any) -> Iterator[Row]:
-    found = certify(model, part.x, **threat)
+def _rows(
+    model: Classifier, part: Split, unit: str | None, norm: str, eps: float, **options: Any
+) -> Iterator[Row]:
+    found = certify(model, part.x, norm, part.padded(eps, norm), **options)
+    found = file_certificate(found, part, eps)
     rivals, rules = _explained(model, part.x, found.prediction)
     sure = "" if found.confidence is None else f", confidence {found.confidence:g}"
     budget = f"{found.norm} {show_budget(found.eps)}{UNITS[unit]}{sure}"
@@ -65,40 +71,74 @@ def _rows(model: Classifier, part: Split, unit: str | None, **threat: Any) -> It
         }
 
 
-def _units(settings: Settings, model: Classifier, features: int) -> tuple[Any, str | None]:
-    layout = model.settings.get("layout", {})
+def _units(
+    settings: Settings, made: dict[str, Any], features: Sequence[str] | None, shape: tuple[int, ...]
+) -> tuple[list[float] | None, str | None]:
     if settings.budgets == "std":
-        check_deviations(model)
+        check_deviations(made)
     if settings.budgets in (None, "std"):
-        return own_units(model.settings)
+        return own_units(made)
     if settings.budgets == "raw":
         return None, None
-    return read_budgets(Path(str(settings.budgets)), layout.get("features"), features), "budgets"
+    if len(shape) != 1:
+        raise InputError(f"--budgets needs vectors, not samples of {list(shape)}")
+    return read_budgets(Path(str(settings.budgets)), features, shape[0]), "budgets"
+
+
+def _column_order(layouts: dict[str, dict[str, Any]]) -> Sequence[str] | None:
+    """The one order of the tables' features. Where the model states it, they were read in it."""
+    tables = [
+        (source, layout["features"]) for source, layout in layouts.items() if "features" in layout
+    ]
+    for (one, first), (other, second) in itertools.pairwise(tables):
+        if first != second:
+            raise InputError(
+                f"{one} has the columns {listing(first)}, and {other} has {listing(second)}; "
+                "give the model's order with --features"
+            )
+    return tables[0][1] if tables else None
 
 
 def predictions(settings: Settings, inputs: Sequence[str]) -> Iterator[list[Row]]:
-    """Every file is read before any is answered."""
-    device, model = choose_device(settings.device), checkpoints.stored_model(settings)
-    settings = replace(
-        settings, norm=settings.norm or (model and model.settings.get("norm")) or "linf"
-    )
-    reading = expectations(settings, model)
-    splits = [read_inputs(source, **reading, enlarges=settings.norm != "l2") for source in inputs]
-    model = model or checkpoints.own_model(settings, splits[0][:32].x, settings.domain, None)  # type: ignore[arg-type]
-    model = checkpoints.with_settings(model, settings).to(device)
-    for source, split in zip(inputs, splits, strict=True):
-        try:
-            for x in split.chunks():
-                model.check_inputs(x)
-        except InputError as error:
-            raise InputError(f"{source}: {error}") from None
-    units, unit = _units(settings, model, splits[0].shape[0])
-    (eps,) = settings.eps or [default_budget(settings, model.settings)]
-    threat = {"norm": settings.norm, "eps": eps, "units": units}
-    threat["certifier"] = next(iter(settings.certifier), None)
-    for split in splits:
+    """Every file is read and checked before any is answered."""
+    device, given = choose_device(settings.device), checkpoints.read_checkpoint(settings)
+    assert given is not None
+    made = given.settings if isinstance(given, Classifier) else {}
+    settings = replace(settings, norm=settings.norm or made.get("norm", "linf"))
+    (eps,) = settings.eps or [default_budget(settings, made)]
+    check_budget(settings.norm, eps)
+    reading = expectations(settings, given)
+    sources = {source: read_inputs(source, **reading) for source in inputs}
+    features = _column_order({source: layout for source, (_, layout) in sources.items()})
+    models: dict[object, Classifier] = {}  # the user's module is traced for each shape and domain
+
+    def model_for(split: Split, pixels: bool) -> Classifier:
+        key = None if isinstance(given, Classifier) else (split.shape, pixels)
+        if key not in models:
+            model, domain = given, settings.domain or ((0, 1) if pixels else None)
+            if not isinstance(model, Classifier):
+                how = split[:32].x, domain, reading["classes"]
+                model = checkpoints.own_model(settings, model, *how)  # type: ignore[arg-type]
+            model.classes = model.classes or reading["classes"]
+            models[key] = checkpoints.with_settings(model, settings).to(device)
+        return models[key]
+
+    jobs = []
+    for source in inputs:
+        splits, layout = sources[source]
+        for split in splits:
+            try:
+                model = model_for(split, bool(layout.get("pixels")))
+                for x in split.chunks():
+                    model.check_inputs(x)
+            except InputError as error:
+                raise InputError(f"{source}: {error}") from None
+            jobs.append((model, split))
+    units, unit = _units(settings, made, reading["features"] or features, jobs[0][1].shape)
+    options = {"units": units or "raw", "certifier": next(iter(settings.certifier), None)}
+    for model, split in jobs:
         for span in split.spans():
-            yield list(_rows(model, split[span].to(device), unit, **threat))
+            yield list(_rows(model, split[span].to(device), unit, settings.norm, eps, **options))
 
 
 def report(settings: Settings, inputs: Sequence[str], as_csv: bool) -> Iterator[str]:

@@ -2,6 +2,7 @@
 
 from lipsense.data.loading import NAMES, load_dataset, read_inputs
 from lipsense.data.reading import Reading
-from lipsense.data.sets import HELD_OUT, Dataset, Split
+from lipsense.data.samples import Split
+from lipsense.data.sets import HELD_OUT, Dataset
 
 __all__ = ["HELD_OUT", "NAMES", "Dataset", "Reading", "Split", "load_dataset", "read_inputs"]

@@ -53,13 +53,20 @@ def _npy(file: IO[bytes], source: object) -> Iterator[np.ndarray]:
     return (whole[0].T for whole in _rows(file, (1, *shape[::-1]), dtype))
 
 
+def _fits(batch: np.ndarray, reading: Reading) -> bool:
+    """Whether the model takes these numbers in the shape that they are stored in."""
+    if reading.shape or not reading.scores or batch.dtype == np.uint8 or batch.ndim < 3:
+        return batch.shape[1:] == reading.shape
+    return reading.scores(batch.shape[1:]) is not None
+
+
 def _standard(batch: np.ndarray, reading: Reading, source: object) -> np.ndarray:
-    """Channels first. Bytes stay bytes only as pixels, and no number is rounded."""
+    """Channels first, unless the model takes them as they are. Only pixels stay bytes."""
     if batch.dtype.kind == "c":  # adjacent real values are one symbol
         return np.ascontiguousarray(batch).view(batch.real.dtype).reshape(len(batch), -1, 1, 1)
     if batch.dtype.kind not in "biuf":
         raise InputError(f"{source} holds {batch.dtype}, not numbers")
-    if batch.shape[1:] != reading.shape:
+    if not _fits(batch, reading):
         if batch.ndim == 4 and batch.shape[3] in (1, 3) and batch.shape[1] not in (1, 3):
             batch = batch.transpose(0, 3, 1, 2)
         batch = batch[:, None] if batch.ndim in (1, 3) else batch
@@ -134,6 +141,7 @@ def read_npz(path: Path, reading: Reading) -> Source:
         test = next((part for part in ("test", "val", "valid") if find(_INPUTS, part)), None)
         train = "train" if find(_INPUTS, "train") else ""
         alone = reading.test_only or not reading.labelled
+        alone = alone or (reading.own and not find(_INPUTS, train))
         for part in [test] if test and alone else [train, *filter(None, [test])]:
             x, y = find(_INPUTS, part), find(_LABELS, part)
             if not x or (reading.labelled and not y):
@@ -169,15 +177,19 @@ def _idx(folder: Path, pattern: str) -> Iterator[np.ndarray]:
 def read_idx(folder: Path, reading: Reading) -> Source:
     """MNIST's four files, gzipped or not."""
     arrays = _Arrays(reading, folder)
-    for part in ["t10k"] if reading.test_only or not reading.labelled else ["train", "t10k"]:
+    alone = reading.test_only or not reading.labelled
+    alone = alone or (reading.own and not any(folder.glob(_IDX[0].format("train"))))
+    for part in ["t10k"] if alone else ["train", "t10k"]:
         arrays.add(*(_idx(folder, pattern.format(part)) for pattern in _IDX))
     arrays.source.divided = True
     return arrays.source
 
 
-def _array(value: Any) -> np.ndarray:
-    if isinstance(value, Image.Image):
-        value = value if value.mode == "L" else value.convert("RGB")
+def _array(value: Any, reading: Reading) -> np.ndarray:
+    if isinstance(value, Image.Image) and value.mode not in ("L", "RGB"):
+        if reading.own or value.mode not in ("1", "P", "LA", "RGBA"):
+            raise InputError(f"the data set gives {value.mode} images; convert them to RGB or L")
+        value = value.convert("RGB")
     return np.asarray(value.detach().cpu() if isinstance(value, torch.Tensor) else value)[None]
 
 
@@ -194,8 +206,8 @@ def read_torch(sets: Any, reading: Reading, name: str) -> Source:
                 raise InputError(
                     f"{name} must give (input, label) pairs, not {type(item).__name__}"
                 )
-            labels += map(_array, item[1:2])
-            yield _array(item[0])
+            labels += [_array(label, reading) for label in item[1:2]]
+            yield _array(item[0], reading)
 
     arrays = _Arrays(reading, name)
     with torch.random.fork_rng():

@@ -1,16 +1,17 @@
 """Image files, and folders with one folder of them for each class."""
 
 import collections
-import contextlib
-import warnings
+import itertools
+import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-import torch
-from PIL import Image, ImageOps
+from PIL import Image
 
 from lipsense import team
+from lipsense.data.pixels import Decoder, Header
 from lipsense.data.reading import Part, Reading, Source
 from lipsense.data.spool import Spooled, check_sample, collect
 from lipsense.errors import InputError
@@ -18,119 +19,141 @@ from lipsense.errors import InputError
 LONGEST_SIDE = 64  # of the default size
 _TEST_NAMES = ("test", "testing", "val", "valid", "validation")
 _UNREADABLE = (".heic", ".heif", ".svg", ".dcm")  # images, so skipping them would lose samples
-_TURNED, _ORIENTATION = (5, 6, 7, 8), 0x0112
+_RUN_INDEXES = ("results.json", "figures.json")
+_RUN_FOLDERS = ("certificates", "unfinished", "stages")
 
 
-def _visible(name: str) -> bool:
-    return not name.startswith((".", "__MACOSX", "@eaDir"))
+def _entries(folder: Path) -> list[Path]:
+    hidden = ".", "__MACOSX", "@eaDir"
+    return sorted(path for path in folder.iterdir() if not path.name.startswith(hidden))
+
+
+def _is_run(folder: Path) -> bool:
+    """Whether lipsense wrote its results here."""
+    for index in filter(Path.is_file, (folder / name for name in _RUN_INDEXES)):
+        with index.open("rb") as file:
+            if re.match(rb'{\s*"format": \d+,\s*"run"', file.read(64)):
+                return True
+    return False
+
+
+def image_files(folder: Path) -> Iterator[Path]:
+    """At any depth. Hidden files, other suffixes and the plots of earlier runs are left out."""
+    known = {s for s, kind in Image.registered_extensions().items() if kind in Image.OPEN}
+    known = known - {".eps", ".ps", ".h5", ".hdf"} | set(_UNREADABLE)
+    is_run = _is_run(folder)
+    for path in _entries(folder):
+        if path.is_dir():
+            yield from image_files(path)
+        elif path.suffix.lower() in known and not (is_run and path.with_suffix(".pdf").exists()):
+            yield path
+
+
+def _is_output(folder: Path) -> bool:
+    """Whether it holds what lipsense wrote, and no sample."""
+    if any(image_files(folder)):
+        return False
+    ours = folder.name == "runs" or (folder.name in _RUN_FOLDERS and _is_run(folder.parent))
+    return ours or any(_is_run(path.parent) for path in folder.rglob("*.json"))
 
 
 def _folders(root: Path) -> list[Path]:
-    return sorted(path for path in root.iterdir() if path.is_dir() and _visible(path.name))
+    return [path for path in _entries(root) if path.is_dir() and not _is_output(path)]
 
 
-def image_files(folder: Path) -> list[Path]:
-    """At any depth. Hidden files, and those whose suffix is not an image's, are left out."""
-    known = {s for s, kind in Image.registered_extensions().items() if kind in Image.OPEN}
-    known = known - {".eps", ".ps", ".h5", ".hdf"} | set(_UNREADABLE)
-    paths = (path for path in folder.iterdir() if _visible(path.name))
-    found = []
-    for path in sorted(paths):
-        if path.is_dir():
-            found += image_files(path)
-        elif path.suffix.lower() in known:
-            found.append(path)
-    return found
-
-
-@contextlib.contextmanager
-def _opened(path: Path) -> Iterator[Image.Image]:
-    try:
-        with warnings.catch_warnings(action="error", category=Image.DecompressionBombWarning):
-            image = Image.open(path)
-        with image:
-            yield image
-    except (OSError, SyntaxError, Image.DecompressionBombError, Warning) as error:
-        raise InputError(f"cannot read {path} as an image: {error}") from None
-
-
-def _survey(path: Path) -> tuple[tuple[int, int], str]:
-    """From the header: the upright height and width, and Pillow's mode."""
-    with _opened(path) as image:
-        if image.mode in ("I", "F"):
-            raise InputError(f"{path} has 32 bits a channel, and so no known range; convert it")
-        turned = "exif" in image.info and image.getexif().get(_ORIENTATION) in _TURNED
-        return image.size if turned else image.size[::-1], image.mode
-
-
-def _pixels(path: Path) -> np.ndarray:
-    """[3, height, width] as a viewer shows it, which is upright and over white."""
-    with _opened(path) as image:
-        ImageOps.exif_transpose(image, in_place=True)
-        if image.mode.startswith("I"):
-            return np.stack([np.asarray(image, np.float32) / 65535] * 3)
-        if image.has_transparency_data:
-            image = Image.alpha_composite(
-                Image.new("RGBA", image.size, "white"), image.convert("RGBA")
-            )
-        return np.asarray(image.convert("RGB")).transpose(2, 0, 1)
-
-
-def _resized(pixels: np.ndarray, size: tuple[int, ...]) -> np.ndarray:
-    """Each new pixel is a mean of old ones and is not rounded to a byte, so a change within an
-    l-infinity budget stays within it."""
-    values = torch.tensor(pixels, dtype=torch.float32) / (255 if pixels.dtype == np.uint8 else 1)
-    return torch.nn.functional.adaptive_avg_pool2d(values, size).clamp(0, 1).numpy()  # type: ignore[arg-type]
-
-
-def _size(sizes: collections.Counter[tuple[int, int]], reading: Reading) -> tuple[int, ...]:
+def _shown(headers: Sequence[Header], reading: Reading) -> Decoder:
+    """For a model that lipsense trains: at its size, or at the commonest one."""
     if reading.shape:
         if len(reading.shape) != 3 or reading.shape[0] not in (1, 3):
             raise InputError(f"the model takes inputs of shape {list(reading.shape)}, not images")
-        return reading.shape[1:]
-    if reading.size:
-        return reading.size[0], reading.size[-1]
-    usual = sizes.most_common(1)[0][0]
-    return tuple(max(1, round(side * min(1, LONGEST_SIDE / max(usual)))) for side in usual)
+        return Decoder(reading.shape[1:], reading.shape[0], shown=True)
+    usual = collections.Counter(header.size for header in headers).most_common(1)[0][0]
+    size = tuple(max(1, round(side * min(1, LONGEST_SIDE / max(usual)))) for side in usual)
+    grey = reading.mode == "L" if reading.mode else all(header.is_grey for header in headers)
+    return Decoder(reading.sides or size, 1 if grey else 3, shown=True)
 
 
-def read_files(groups: Sequence[Sequence[Path]], reading: Reading, root: Path) -> list[Spooled]:
-    """All at one size, and with one channel if the model has one or every image is grey."""
-    surveys = [_survey(path) for group in groups for path in group]
-    sizes = collections.Counter(size for size, _ in surveys)
-    size, coloured = _size(sizes, reading), list[Path]()
-    check_sample((3, *size), "--size")
-    reading.check_pixels(root)
-    if not reading.enlarges and any(h < size[0] or w < size[1] for h, w in sizes):
-        raise InputError(f"an l2 radius needs images of at least the model's {size[0]} x {size[1]}")
-    modes = {mode for _, mode in surveys}
-    grey = any(Image.getmodebase(mode) == "L" for mode in modes)
-    if not reading.enlarges and grey and reading.shape and reading.shape[0] == 3:
-        raise InputError("an l2 radius of a colour model needs colour files, and one is grey")
-    exact = set(sizes) == {size} and not any(mode.startswith("I") for mode in modes)
-    if set(sizes) != {size}:
-        team.say(f"resizing images to {size[0]} x {size[1]}")
+def _as_stored(path: Path, header: Header, reading: Reading) -> Decoder:
+    """For the user's own model: converted only as --size and --mode ask."""
+    if header.mode in ("P", "PA") and not reading.mode:
+        raise InputError(f"{path} has a palette; say how your model reads it, with --mode RGB or L")
+    channels = Image.getmodebands(reading.mode) if reading.mode else header.channels
+    decoder = Decoder(reading.sides or header.size, channels, shown=False, mode=reading.mode)
+    if reading.shape and len(reading.shape) != 3:
+        raise InputError(f"the model takes inputs of shape {list(reading.shape)}, not images")
+    if reading.shape and reading.shape[1:] != decoder.size:
+        height, width = reading.shape[1:]
+        raise InputError(
+            f"the model takes images of {height} x {width}, and {path} is {decoder.size[0]} x "
+            f"{decoder.size[1]}; --size {height}x{width} resizes it"
+        )
+    if reading.shape and reading.shape[0] != channels:
+        kind = "grey" if channels == 1 else reading.mode or header.mode
+        raise InputError(
+            f"the model takes {reading.shape[0]}-channel images, and this one is {kind}: {path}; "
+            "--mode RGB or L converts it"
+        )
+    return decoder
+
+
+def _decoder(paths: Sequence[Path], headers: Sequence[Header], reading: Reading) -> Decoder:
+    if not reading.own:
+        return _shown(headers, reading)
+    first = _as_stored(paths[0], headers[0], reading)
+    for path, header in zip(paths, headers, strict=True):
+        if (other := _as_stored(path, header, reading)).size != first.size:
+            raise InputError(f"{paths[0]} and {path} differ in size; --size resizes them")
+        if other != first:
+            raise InputError(f"{paths[0]} and {path} differ in channels; --mode converts them")
+    return first
+
+
+def _read_files(groups: Sequence[Sequence[Path]], reading: Reading, root: Path) -> list[Spooled]:
+    """All in one shape. Images to train on get one channel if every one of them is grey."""
+    headers = {path: Header.read(path, not reading.own) for group in groups for path in group}
+    decoder, kinds = _decoder(list(headers), list(headers.values()), reading), {*headers.values()}
+    check_sample((decoder.channels, *decoder.size), "--size")
+    if any(header.size != decoder.size for header in kinds):
+        team.say(f"resizing images to {decoder.size[0]} x {decoder.size[1]}")
+    as_bytes = all(map(decoder.keeps_bytes, kinds))
+    grey = not (reading.own or reading.shape or reading.mode)
 
     def images(paths: Sequence[Path]) -> Iterator[np.ndarray]:
+        nonlocal grey
         for path in paths:
-            pixels = _pixels(path)
-            if not coloured and (pixels[1:] != pixels[0]).any():
-                coloured.append(path)
-            if coloured and reading.shape and reading.shape[0] == 1:
-                raise InputError(f"{path} is in colour, and the model takes grey images")
-            yield (pixels if exact else _resized(pixels, size))[None]
+            pixels = decoder(path, headers[path], as_bytes)
+            grey = grey and bool((pixels[1:] == pixels[0]).all())
+            yield pixels[None]
 
     found = [collect(images(group), root) for group in groups]
+    final = replace(decoder, channels=1) if grey else decoder
+    stretches = {header: final.stretch(header) for header in kinds}
+    if any(gain > 1 for gain, *_ in stretches.values()):
+        team.say("transparency and CMYK stretch a change, so those images get smaller radii")
     for samples, group in zip(found, groups, strict=True):
-        samples.shape = reading.shape or (3 if coloured else 1, *size)
+        samples.shape = final.channels, *final.size
         samples.names = np.array([str(path.relative_to(root)) for path in group], object)
+        samples.stretch = np.array([stretches[headers[path]] for path in group])
     return found
+
+
+def read_images(path: Path, reading: Reading) -> Source:
+    """An unlabelled file or folder. For the user's own model, each image keeps its shape, and
+    each run of images of one shape is a part."""
+    if not (files := list(image_files(path)) if path.is_dir() else [path]):
+        raise InputError(f"{path} has no images")
+    reading.check_pixels(path)
+    runs = itertools.groupby(
+        files, lambda file: reading.own and _as_stored(file, Header.read(file, False), reading)
+    )
+    found = (_read_files([list(run)], reading, path.parent)[0] for _, run in runs)
+    return Source([Part(samples, []) for samples in found], layout={"pixels": True})
 
 
 def _labelled(folder: Path, is_training: bool) -> tuple[list[Path], list[str]]:
     files, labels = [], []
     for each in _folders(folder):
-        if not (found := image_files(each)) and is_training:
+        if not (found := list(image_files(each))) and is_training:
             raise InputError(f"{each} has no images")
         files += found
         labels += [each.name] * len(found)
@@ -141,6 +164,7 @@ def _labelled(folder: Path, is_training: bool) -> tuple[list[Path], list[str]]:
 
 def read_folder(root: Path, reading: Reading) -> Source:
     """Class folders, directly in `root` or in its train/ and test/."""
+    reading.check_pixels(root)
     named = {path.name.lower(): path for path in _folders(root)}
     train = named.get("train") or named.get("training")
     test = next(
@@ -148,10 +172,11 @@ def read_folder(root: Path, reading: Reading) -> Source:
     )
     if train and not _folders(train):  # a class of that name
         train = None
-    if test and not (train or reading.test_only):
+    if test and not (train or reading.test_only or reading.own):
         raise InputError(f"{root} has {test.name}/ but no train/")
-    folders = [test] if test and reading.test_only else [train or root, *filter(None, [test])]
-    listed = [_labelled(each, each != test and not reading.classes) for each in folders]
-    samples = read_files([files for files, _ in listed], reading, root)
+    alone = reading.test_only or not train
+    folders = [test] if test and alone else [train or root, *filter(None, [test])]
+    listed = [_labelled(each, each != test and not reading.for_model) for each in folders]
+    samples = _read_files([files for files, _ in listed], reading, root)
     parts = [Part(x, labels) for x, (_, labels) in zip(samples, listed, strict=True)]
     return Source(parts, test is not None, layout={"pixels": True})

@@ -10,9 +10,11 @@ import torch
 
 from lipsense.data import arrays, labels, table
 from lipsense.data.named import NAMES, described, load_named
-from lipsense.data.reading import Part, Reading, Source
-from lipsense.data.sets import Dataset, Split
-from lipsense.errors import InputError
+from lipsense.data.reading import Reading, Source
+from lipsense.data.samples import Split
+from lipsense.data.sets import Dataset
+from lipsense.data.splitting import hold_out
+from lipsense.errors import InputError, listing
 from lipsense.plugins import is_reference, resolve
 
 _TABLES = (".csv", ".tsv", ".txt")
@@ -33,9 +35,7 @@ def _read_path(path: Path, reading: Reading) -> Source:
         return images.read_folder(path, reading)
     if reading.labelled:
         raise InputError(f"cannot read {path}: data is a folder, a .csv table or an .npz file")
-    if not (files := images.image_files(path) if path.is_dir() else [path]):
-        raise InputError(f"{path} has no images")
-    return Source([Part(images.read_files([files], reading, path.parent)[0], [])])
+    return images.read_images(path, reading)
 
 
 def _read(source: Any, reading: Reading) -> tuple[str, Source]:
@@ -54,18 +54,39 @@ def _read(source: Any, reading: Reading) -> tuple[str, Source]:
         raise InputError(f"cannot read {path}: {error}") from None
 
 
+def _classes(source: Source, reading: Reading, name: str) -> list[str]:
+    """In the order of the model's scores. Where the data has fewer classes than the model, only
+    labels that are positions say which score is which."""
+    if reading.classes:
+        return list(reading.classes)
+    part, count = source.parts[0], reading.scores and reading.scores(source.parts[0].samples.shape)
+    if count and not part.classes and len(found := sorted(set(part.labels))) < count:
+        positions = list(map(str, range(count)))
+        written = {label.removesuffix(".0") for label in found}
+        # Outside arrays, labels may count from 1, and folders are ordered 0, 1, 10, 2.
+        from_zero = "0" in written and ("features" in source.layout or count <= 10)
+        if written <= set(positions) and (source.numeric or from_zero):
+            return positions
+        raise InputError(
+            f"the model scores {count} classes, and {name} has only {listing(found)}; list them "
+            "all, in the model's order, with --classes"
+        )
+    return labels.classes_in(source, name)
+
+
 def _labelled(name: str, source: Source, reading: Reading) -> Dataset:
-    classes = list(reading.classes or labels.classes_in(source, name))
+    classes = _classes(source, reading, name)
     for part in source.parts:
         part.samples.y = labels.numbered(part, source, classes, name)
         if part.samples.shape != source.parts[0].samples.shape:
             raise InputError(f"the training and test samples of {name} differ in shape")
     splits, whole = [part.samples.settled() for part in source.parts], None
     if not source.divided:
-        whole, held = splits[0], labels.held_out(splits[0].y)
-        if not (held.any() or reading.classes):
-            raise InputError(f"{name} has one sample a class, which leaves none to test on")
-        splits = [whole.subset(~held), whole.subset(held)]
+        splits = list(hold_out(whole := splits[0]))
+        if not (len(splits[1]) or reading.for_model):
+            raise InputError(
+                f"{name} has one sample a class, not counting repeats, which leaves none to test on"
+            )
     train = splits[0] if len(splits) == 2 else splits[0].subset(slice(0))
     domain = (0.0, 1.0) if source.layout.get("pixels") else None
     data = described(name, train, splits[-1], classes)
@@ -81,7 +102,7 @@ def _deviations(split: Split) -> list[float]:
 
 def _with_units(data: Dataset, reading: Reading) -> Dataset:
     features = data.layout.get("features")
-    budgets = reading.budgets or ("std" if features and not reading.classes else "raw")
+    budgets = reading.budgets or ("std" if features and not reading.for_model else "raw")
     if budgets == "raw":
         return data
     if len(data.test.shape) != 1:
@@ -99,10 +120,13 @@ def _as_asked(data: Dataset, reading: Reading) -> Dataset:
     side = min(data.test.shape[1:]) if len(data.test.shape) == 3 else 0
     if (reading.shift or reading.flip) and (reading.shift or 0) >= side:
         raise InputError("--shift and --flip need images, and a shift smaller than they are")
-    if reading.size and (reading.size[0], reading.size[-1]) != data.test.shape[1:]:
+    if reading.mode and data.test.stretch is None:
+        raise InputError(f"--mode converts image files, and {data.name} is no folder of them")
+    if reading.size and reading.sides != data.test.shape[1:]:
         raise InputError(f"--size resizes image files, and {data.name} is no folder of them")
-    if (reading.label or reading.ignore) and "features" not in data.layout and not reading.classes:
-        raise InputError(f"--label and --ignore name columns, and {data.name} is no table")
+    names_columns = reading.label or reading.ignore or reading.features
+    if names_columns and "features" not in data.layout and not reading.for_model:
+        raise InputError(f"--label, --features and --ignore name columns; {data.name} is no table")
     if reading.domain:
         low, high = reading.domain
         if not low < high:
@@ -115,7 +139,8 @@ def _as_asked(data: Dataset, reading: Reading) -> Dataset:
 def load_dataset(source: Any, data_dir: str | Path = "data", **options: Any) -> Dataset:
     """A data set by name, from a folder, a table or an .npz file, or from torch `Dataset`s.
 
-    `options` are the fields of `Reading`. A source with no test set gives up a fifth of each class.
+    `options` are the fields of `Reading`. A source with no test set gives up a fifth of each class,
+    and equal samples stay on one side.
     """
     reading = Reading(**options)
     if isinstance(source, str) and source in NAMES:
@@ -123,10 +148,11 @@ def load_dataset(source: Any, data_dir: str | Path = "data", **options: Any) -> 
     return _as_asked(_labelled(*_read(source, reading), reading), reading)
 
 
-def read_inputs(source: Any, **options: Any) -> Split:
-    """Unlabelled samples from images, a table or an array. Each has a name."""
+def read_inputs(source: Any, **options: Any) -> tuple[list[Split], dict[str, Any]]:
+    """Named, unlabelled samples in batches of one shape, and the layout of their source."""
     name, found = _read(source, Reading(**options, labelled=False))
-    samples = found.parts[-1].samples
-    if samples.names is None:
-        samples.names = np.array([f"{name}[{row}]" for row in range(len(samples))], object)
-    return samples.settled()
+    parts = [part.samples for part in (found.parts[-1:] if found.divided else found.parts)]
+    for samples in parts:
+        if samples.names is None:
+            samples.names = np.array([f"{name}[{row}]" for row in range(len(samples))], object)
+    return [samples.settled() for samples in parts], found.layout

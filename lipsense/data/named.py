@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lipsense.data.sets import Dataset, Split
+from lipsense.data.samples import Split
+from lipsense.data.sets import Dataset
 from lipsense.errors import InputError
 
 _DIGITS = [str(digit) for digit in range(10)]

@@ -1,6 +1,6 @@
 """What a reader is told about a source, and what it gives back."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,19 +14,31 @@ class Reading:
 
     label: str | None = None
     ignore: Sequence[str] = ()
+    features: Sequence[str] | None = None  # a table's columns, in the model's order
+    classes: Sequence[str] | None = None  # in the model's order
     size: Sequence[int] | None = None
+    mode: str | None = None  # Pillow's "L" or "RGB"
     budgets: str | None = None
     domain: Sequence[float] | None = None
     shift: int | None = None
     flip: bool = False
 
     shape: tuple[int, ...] | None = None
-    classes: Sequence[str] | None = None
-    features: Sequence[str] | None = None
     pixels: bool | None = None  # whether it was trained on bytes divided by 255
+    own: bool = False  # lipsense did not train the model, so images stay as they are stored
+    # For a sample's shape, the number of classes that the model scores, or None if it fails on it.
+    scores: Callable[[tuple[int, ...]], int | None] | None = None
     test_only: bool = False  # a source's own training set need not be read
     labelled: bool = True
-    enlarges: bool = True  # whether a small image may be stretched, which stretches l2 changes too
+
+    @property
+    def for_model(self) -> bool:
+        """Whether a model exists already."""
+        return self.own or bool(self.classes)
+
+    @property
+    def sides(self) -> tuple[int, int] | None:
+        return (self.size[0], self.size[-1]) if self.size else None
 
     def check_pixels(self, source: object) -> None:
         if self.pixels is False:

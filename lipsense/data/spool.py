@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import itertools
 import math
 import tempfile
 import weakref
@@ -12,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lipsense.data.sets import Rows, Split
+from lipsense.data.samples import Rows, Split
 from lipsense.errors import InputError
 from lipsense.limits import MAX_VALUES
 
@@ -38,7 +39,7 @@ class Spooled(Split):
     def __init__(self, file: _File, like: np.ndarray, count: int) -> None:
         self._file, self._stored, self._dtype = file, like.shape[1:], like.dtype
         self._rows, self.shape = torch.arange(count), like.shape[1:]
-        self.y, self.names = torch.zeros(count, dtype=torch.long), None
+        self.y, self.names, self.stretch = torch.zeros(count, dtype=torch.long), None, None
 
     @functools.cached_property
     def x(self) -> Tensor:  # type: ignore[override]
@@ -47,17 +48,19 @@ class Spooled(Split):
         return self[:].x
 
     def __getitem__(self, rows: Rows) -> Split:
-        places = self._rows[rows].tolist()
+        places = self._rows[rows].numpy()
         stored, handle = np.empty((len(places), *self._stored), self._dtype), self._file.handle
-        for place, sample in zip(places, stored, strict=True):
-            handle.seek(place * sample.nbytes)
-            handle.readinto(sample)  # type: ignore[attr-defined]
+        starts = np.flatnonzero(np.diff(places, prepend=-2) != 1).tolist()
+        for start, end in itertools.pairwise([*starts, len(places)]):  # neighbours take one read
+            handle.seek(int(places[start]) * stored[0].nbytes)
+            handle.readinto(stored[start:end])  # type: ignore[attr-defined]
         x = as_inputs(np.ascontiguousarray(stored[:, : self.shape[0]]))
-        return Split(x, self.y[rows], self._names_of(rows))
+        return Split(x, self.y[rows], *self._notes(rows))
 
     def subset(self, rows: Rows) -> Split:
         part = copy.copy(self)
-        part._rows, part.y, part.names = self._rows[rows], self.y[rows], self._names_of(rows)
+        part._rows, part.y = self._rows[rows], self.y[rows]
+        part.names, part.stretch = self._notes(rows)
         vars(part).pop("x", None)
         return part
 

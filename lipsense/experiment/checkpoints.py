@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from lipsense import bounds, storage, team
 from lipsense.certification import default_certifier
 from lipsense.conversion import convert
 from lipsense.data import HELD_OUT, Dataset
 from lipsense.errors import InputError, listing
+from lipsense.experiment.inputs import count_scores
 from lipsense.experiment.settings import Options, Settings
 from lipsense.files import read_text
 from lipsense.model import Classifier
@@ -19,22 +20,32 @@ from lipsense.reasoning.knowledge_base import KnowledgeBase
 from lipsense.threat import Domain
 
 
-def stored_model(settings: Options) -> Classifier | None:
-    """None if there is no checkpoint, or if it is the user's own module."""
+def read_checkpoint(settings: Options) -> nn.Module | None:
+    """A stored `Classifier`, the user's own module, or None if the settings name neither."""
     if settings.checkpoint and is_reference(str(settings.checkpoint)):
-        return None
+        return user_module(str(settings.checkpoint), settings.weights, "model")
     if settings.weights:
         raise InputError("--weights goes with your own model, named as package.module:factory")
     return storage.load(settings.checkpoint) if settings.checkpoint else None
 
 
+def _classifier(module: nn.Module, x: Tensor, domain: Domain) -> Classifier:
+    """The user's module in the form that is certified, for inputs like x."""
+    return Classifier(convert(module, x), input_shape=x.shape[1:], domain=domain)
+
+
 def own_model(
-    settings: Settings, x: Tensor, domain: Domain, classes: Sequence[str] | None
+    settings: Settings, module: nn.Module, x: Tensor, domain: Domain, classes: Sequence[str] | None
 ) -> Classifier:
     """With rules, its outputs are the logits of the classes, or else of every atom in order."""
-    network = convert(user_module(str(settings.checkpoint), settings.weights, "model"), x)
+    try:
+        model = _classifier(module, x, domain)
+    except InputError as error:
+        if x.ndim != 4 or count_scores(module, tuple(x.shape[1:])):
+            raise
+        raise InputError(f"{error}; --size and --mode convert image files") from None
     made = {"backend": str(settings.checkpoint), "norm": (norm := settings.norm or "linf")}
-    model = Classifier(network, input_shape=x.shape[1:], domain=domain, settings=made)
+    model.settings = made = model.settings | made
     made["certifier"] = default_certifier(model, norm)
     if not settings.certifier:
         try:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
 from lipsense import backends, storage, team, training
 from lipsense.backends.regional import Grid
@@ -17,12 +18,15 @@ from lipsense.devices import choose_device
 from lipsense.errors import InputError
 from lipsense.experiment import checkpoints, tables
 from lipsense.experiment.classes import class_tables
-from lipsense.experiment.evaluation import evaluate
+from lipsense.experiment.evaluation import Outcome, evaluate
 from lipsense.experiment.folder import describe_run
+from lipsense.experiment.held_out import RECORD
 from lipsense.experiment.inputs import (
     choose_data,
     default_budget,
     expectations,
+    file_certificate,
+    is_trained,
     own_units,
 )
 from lipsense.experiment.plots import radius_plots
@@ -57,21 +61,24 @@ def _methods(settings: Settings, reasoner: Reasoner | None) -> list[str]:
 
 
 class Experiment:
-    """Making one checks every setting, so that nothing fails after the training."""
+    """Making one checks every setting, so that nothing fails after the training.
 
-    def __init__(self, settings: Settings, data: Dataset | None = None) -> None:
+    Without `tests` it only trains, so its test set may be anything.
+    """
+
+    def __init__(self, settings: Settings, data: Dataset | None = None, tests: bool = True) -> None:
         if settings.epochs and settings.seconds:
             raise InputError("give --epochs or --seconds, not both")
-        self.device, stored = choose_device(settings.device), checkpoints.stored_model(settings)
-        made = stored.settings if stored else {}
+        self.device, given = choose_device(settings.device), checkpoints.read_checkpoint(settings)
+        made = given.settings if isinstance(given, Classifier) else {}
         self.norm = settings.norm or made.get("norm", "linf")
         settings = replace(settings, norm=self.norm)
         for eps in settings.eps or [0]:
             check_budget(self.norm, eps)
-        reading = expectations(settings, stored)
-        reading["test_only"] = bool(settings.checkpoint and not settings.validation)
-        dataset, self.data = choose_data(settings, made, data, **reading)
-        self.loaded = self._fitted(stored, settings) if settings.checkpoint else None
+        reading = expectations(settings, given)
+        reading["test_only"] = is_trained(made) and not settings.validation
+        dataset, self.data = choose_data(settings, made, data, tests, **reading)
+        self.loaded = None if given is None else self._fitted(given, settings, reading)
         names = (
             [str(self.loaded.settings.get("backend", "checkpoint"))]
             if self.loaded
@@ -86,9 +93,10 @@ class Experiment:
             seed=list(dict.fromkeys(settings.seed)),
         )
         self.units, self.unit = self.data.units, self.data.layout.get("unit")
-        if stored and not reading["budgets"]:
+        if made and reading["budgets"] is None:
             self.units, self.unit = own_units(made)
         if self.loaded:
+            self._remember_inputs(self.loaded)
             self.reasoner = self.loaded.to(self.device).reasoner
         else:
             self.reasoner = reasoner_for(self.data.classes, self.data.rules, settings.rules)
@@ -114,7 +122,8 @@ class Experiment:
     def open(self, layout: Layout) -> Results:
         """The output folder, which a `with` statement locks."""
         rules = self.reasoner.kb.text if self.reasoner else None
-        inputs: dict[str, object] = {"units": self.units, "columns": self.data.layout}
+        columns = {key: value for key, value in self.data.layout.items() if key != RECORD}
+        inputs: dict[str, object] = {"units": self.units, "columns": columns}
         if self.loaded:
             inputs["checkpoint content"] = storage.fingerprint(self.loaded)
         elif team.size() > 1:  # batches are split otherwise, so training would take another path
@@ -144,6 +153,7 @@ class Experiment:
                 "seed": seed,
                 "model": f"{stem}.safetensors",
                 "unit": self.unit,
+                "overlap": self.data.overlap,
             }
             fields |= {key: model.settings.get(key) for key in ("train_seconds", "epochs")}
             yield fields, eps, model
@@ -168,17 +178,39 @@ class Experiment:
     ) -> None:
         names = {} if self.test.names is None else {"sample": self.test.names}
         certifiers = self.settings.certifier or [default_certifier(model, self.norm)]
+        units = self.units or "raw"
         for variant, methods in self._variants(model):
-            how = self.norm, eps, certifiers, methods, fields["seed"]
+            how = self.norm, self.test.padded(eps, self.norm), certifiers, methods, fields["seed"]
             journal = results.journal / file_stem(fields["backend"], eps, fields["seed"], *methods)
-            for outcome in evaluate(variant, self.test, *how, units=self.units, journal=journal):
-                results.add(fields, outcome, self.index, self.test.y, **names)
+            for outcome in evaluate(variant, self.test, *how, units=units, journal=journal):
+                results.add(fields, self._for_files(outcome, eps), self.index, self.test.y, **names)
 
-    def _fitted(self, stored: Classifier | None, settings: Settings) -> Classifier:
+    def _for_files(self, outcome: Outcome, eps: float) -> Outcome:
+        found = file_certificate(outcome.certificate, self.test, eps)
+        return replace(outcome, certificate=found, certified=outcome.certified & found.certified)
+
+    def _remember_inputs(self, model: Classifier) -> None:
+        """The saved copy of a checkpoint reads data, and counts eps, as this run does."""
+        made, settings = model.settings, self.settings
+        layout = made.get("layout", {})
+        if not is_trained(made):
+            read = {key: self.data.layout.get(key) for key in ("features", "label")}
+            read |= {"size": settings.size, "mode": settings.mode}
+            layout = layout | {key: value for key, value in read.items() if value}
+        if "eps" not in made or made.get("units") != self.units:
+            made = made | {"eps": settings.eps[0], "units": self.units}
+            if made.setdefault("norm", self.norm) != self.norm:
+                made |= {"norm": self.norm, "certifier": default_certifier(model, self.norm)}
+            layout = layout | {"unit": self.unit}
+        model.settings = made | {"layout": layout}
+
+    def _fitted(self, model: nn.Module, settings: Settings, reading: dict[str, Any]) -> Classifier:
         """The checkpoint, checked against the data and under any new rules."""
         data = self.data
-        example = data.test[data.test.spread_sample(32)].x
-        model = stored or checkpoints.own_model(settings, example, data.domain, data.classes)
+        if not isinstance(model, Classifier):
+            classes = reading["classes"] or data.classes
+            example = data.test[data.test.spread_sample(32)].x
+            model = checkpoints.own_model(settings, model, example, data.domain, classes)
         checkpoints.check_checkpoint(settings, model.settings, model.classes, data)
         if settings.seconds or settings.regions or settings.learn_weights:
             raise InputError(
@@ -211,9 +243,8 @@ class Experiment:
             if (found := model(example).shape[1]) != len(self.data.classes):
                 raise InputError(f"it has {found} classes, and the data {len(self.data.classes)}")
             for certifier in self.settings.certifier or [default_certifier(model, self.norm)]:
-                certify(
-                    model, example, self.norm, certifier=certifier, units=self.units, search=False
-                )
+                units = self.units or "raw"
+                certify(model, example, self.norm, certifier=certifier, units=units, search=False)
         except InputError as error:
             raise InputError(f"{name}: {error}") from None
 
@@ -239,5 +270,5 @@ def train(
             data = load_dataset(data, settings.data_dir, **expectations(settings, None))
         elif unused := [name for name in READING if name in options]:
             raise InputError(f"the data is loaded already, so give {unused[0]} to load_dataset")
-        experiment = Experiment(settings, data)
+        experiment = Experiment(settings, data, tests=False)
         return experiment.train(experiment.settings.backend[0], eps, seed, Journal())

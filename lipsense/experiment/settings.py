@@ -4,11 +4,12 @@ import argparse
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
-from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
 from lipsense.options import Parser
+
+_MAX_BUDGET = 1e30
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,7 +31,9 @@ class Options:
     out: Path | None = None
     label: str | None = None
     ignore: Sequence[str] = ()
+    features: Sequence[str] = ()
     size: tuple[int, ...] | None = None
+    mode: str | None = None
     budgets: str | None = None
     domain: Sequence[float] | None = None
     shift: int | None = None
@@ -49,6 +52,7 @@ class Settings(Options):
     regions: tuple[int, ...] | None = None
     decision: str | None = None
     learn_weights: bool = False
+    classes: Sequence[str] = ()
 
 
 def budget(text: str) -> float:
@@ -60,14 +64,15 @@ def budget(text: str) -> float:
         value = math.nan
     if not 0 <= value < math.inf:
         raise argparse.ArgumentTypeError(f"{text!r} is not a budget such as 0.1 or 8/255")
+    if value > _MAX_BUDGET:
+        raise argparse.ArgumentTypeError(f"{text} is past the largest budget, {_MAX_BUDGET:g}")
     return value
 
 
 def show_budget(eps: float) -> str:
     """The shortest exact spelling, which is n/255 for budgets given that way."""
-    steps = Fraction(eps * 255).limit_denominator(1)
-    spellings = [repr(float(eps)).removesuffix(".0"), f"{steps}/255"]
-    return min((text for text in spellings if budget(text) == eps), key=len)
+    decimal, steps = repr(float(eps)).removesuffix(".0"), round(min(eps, _MAX_BUDGET) * 255)
+    return min(decimal, f"{steps}/255", key=len) if steps / 255 == eps else decimal
 
 
 def positive(text: str) -> float:
@@ -115,15 +120,33 @@ _OPTIONS: dict[str, dict[str, Any]] = {
         "help": "a table's classes (default: label, target, class or y)",
     },
     "--ignore": {"nargs": "+", "metavar": "COLUMN", "help": "columns that are no features"},
+    "--features": {
+        "nargs": "+",
+        "metavar": "COLUMN",
+        "help": "a table's features, in the model's order (default: the model's, or the file's)",
+    },
+    "--classes": {
+        "nargs": "+",
+        "metavar": "NAME",
+        "help": "the classes in the order of your own model's outputs (default: the model's, or "
+        "the data's in sorted order)",
+    },
     "--size": {
         "type": sides,
         "metavar": "HxW",
-        "help": "resize images (default: their commonest size, up to 64 a side)",
+        "help": "resize images (default: to train, their commonest size, up to 64 a side; for "
+        "your own model, never)",
+    },
+    "--mode": {
+        "type": str.upper,
+        "choices": ["L", "RGB"],
+        "help": "convert images to grey or colour (default: to train, grey if all are; for your "
+        "own model, never)",
     },
     "--budgets": {
         "metavar": "CSV|std|raw",
-        "help": "what eps counts for each feature: a file of budgets, standard deviations "
-        "(default for tables), or the data's own units",
+        "help": "what eps counts for each feature: a file of budgets, standard deviations, or the "
+        "data's own units (default: a stored model's; std to train on a table; otherwise raw)",
     },
     "--domain": {
         "nargs": 2,
@@ -193,7 +216,7 @@ _OPTIONS: dict[str, dict[str, Any]] = {
 }
 
 
-READING = ("label", "ignore", "size", "budgets", "domain", "shift", "flip")
+READING = ("label", "ignore", "features", "size", "mode", "budgets", "domain", "shift", "flip")
 TRAINING = ("backend", "preset", "epochs", "seconds", "regions", "learn_weights", "shift", "flip")
 
 

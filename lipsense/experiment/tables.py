@@ -15,6 +15,8 @@ from lipsense.experiment.settings import show_budget
 Row = dict[str, Any]
 KEYS = ("backend", "certifier", "reasoning", "norm", "eps")
 UNITS = {None: "", "std": " std", "budgets": " budgets"}
+# A spreadsheet would run text that starts like a formula, unless all of it is a number.
+_FORMULA = re.compile(r"(?![+-](\d+\.?\d*|\.\d+)([eE][+-]?\d+)?\Z)\s*[=+@-]")
 _MEASURES = {  # field: heading, factor, decimals
     "clean": ("clean %", 100, 2),
     "attacked": ("attacked %", 100, 2),
@@ -79,6 +81,8 @@ def accuracies(
         row = group[0]
         line = {key: "none" if row[key] is None else str(row[key]) for key in (*keys, "samples")}
         line["eps"] = show_budget(row["eps"]) + UNITS[row.get("unit")]
+        if row.get("overlap"):
+            line["left out (in training set)"] = str(row["overlap"])
         if row["confidence"] and "certifier" in line:
             line["certifier"] += f" ({100 * row['confidence']:.12g}%)"
         for name, (heading, factor, decimals) in (_MEASURES | more).items():
@@ -89,8 +93,8 @@ def accuracies(
 
 
 def as_csv(headings: Sequence[str], lines: Iterable[Sequence[Any]]) -> str:
-    def inert(cell: Any) -> Any:  # a spreadsheet would run text that starts like a formula
-        return f"'{cell}" if isinstance(cell, str) and re.match(r"\s*[=+@-]", cell) else cell
+    def inert(cell: Any) -> Any:
+        return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell
 
     text = io.StringIO()
     csv.writer(text).writerows([headings, *([inert(cell) for cell in line] for line in lines)])

@@ -235,7 +235,7 @@ def test_a_torchvision_data_set_brings_its_class_names(folder):
 
 def test_data_on_disk_trains_the_same_model_as_data_in_memory(folder, monkeypatch):
     held = load_dataset(folder / "train")
-    monkeypatch.setattr(spool, "IN_MEMORY", 10_000)
+    monkeypatch.setattr(spool, "IN_MEMORY", 7_000)
     streamed = load_dataset(folder / "train")
     one, other = (lipsense.train(data, epochs=2) for data in (held, streamed))
     assert isinstance(streamed.train, spool.Spooled)

@@ -1,0 +1,94 @@
+"""Samples with their labels."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+Rows = Tensor | slice
+_CHUNK_ROWS, _CHUNK_VALUES = 1000, 1 << 22
+
+
+def spread_sample(size: int, count: int | None) -> Tensor:
+    """Up to `count` of `size` row numbers, the same on every run, from all over the file."""
+    if count is None or count >= size:
+        return torch.arange(size)
+    return torch.randperm(size, generator=torch.Generator().manual_seed(0))[:count].sort().values
+
+
+class Split:
+    """Samples in memory. `names` says which file or line each came from.
+
+    `stretch` is for samples that were decoded from image files: see `file_radius`.
+    """
+
+    def __init__(
+        self,
+        x: Tensor,
+        y: Tensor,
+        names: np.ndarray | None = None,
+        stretch: np.ndarray | None = None,
+    ) -> None:
+        self.x, self.y, self.names, self.stretch = x, y, names, stretch
+        self.shape = tuple(x.shape[1:])
+
+    def __len__(self) -> int:
+        return len(self.y)
+
+    def __getitem__(self, rows: Rows) -> "Split":
+        """These samples, in memory."""
+        return Split(self.x[rows], self.y[rows], *self._notes(rows))
+
+    def subset(self, rows: Rows) -> "Split":
+        """These samples, in memory only if the rest are."""
+        return self[rows]
+
+    def to(self, device: torch.device) -> "Split":
+        return Split(self.x.to(device), self.y.to(device), self.names, self.stretch)
+
+    def near(self, device: torch.device) -> "Split":
+        """On `device`, unless they are kept on disk."""
+        return self.to(device)
+
+    def typical(self) -> Tensor:
+        """Enough of the inputs to take statistics from."""
+        return self.x
+
+    def spans(self) -> list[slice]:
+        """Slices of the samples that are small enough to work on at once."""
+        size = max(1, min(_CHUNK_ROWS, _CHUNK_VALUES // math.prod(self.shape)))
+        return [slice(start, start + size) for start in range(0, len(self), size)]
+
+    def chunks(self) -> Iterator[Tensor]:
+        return (self[span].x for span in self.spans())
+
+    def spread_sample(self, count: int | None) -> Tensor:
+        return spread_sample(len(self), count)
+
+    def file_radius(self, radius: Tensor, norm: str) -> Tensor:
+        """Radii that hold for the samples' files too, from those that hold for x.
+
+        A row of `stretch` has an l-infinity gain, an l2 gain and a slack. A change d of the file
+        moves x by at most gain * |d|, plus the slack in each value.
+        """
+        if self.stretch is None:
+            return radius
+        gain, slack = (torch.tensor(column, device=radius.device) for column in self._stretch(norm))
+        return ((radius - slack) / gain * (1 - 2.0**-40)).nan_to_num(0, math.inf).clamp_min(0)
+
+    def padded(self, eps: float, norm: str) -> float:
+        """A budget for x, just above eps, that leaves room for the rounding in reading a file."""
+        if self.stretch is None:
+            return eps
+        return eps + min(2 * float(self._stretch(norm)[1].max()) + eps * 2.0**-38, eps / 100)
+
+    def _stretch(self, norm: str) -> tuple[np.ndarray, np.ndarray]:
+        assert self.stretch is not None
+        linf, l2, slack = self.stretch.T
+        return (linf, slack) if norm == "linf" else (l2, slack * math.sqrt(math.prod(self.shape)))
+
+    def _notes(self, rows: Rows) -> list[np.ndarray | None]:
+        index = rows if isinstance(rows, slice) else rows.cpu().numpy()
+        return [None if note is None else note[index] for note in (self.names, self.stretch)]

@@ -1,0 +1,79 @@
+"""Chooses a run's test samples, so that none of them is one that the model was trained on."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from lipsense import team
+from lipsense.data import HELD_OUT, Dataset, hashing
+from lipsense.data.splitting import hold_out
+from lipsense.errors import InputError
+
+RECORD = "training_samples"  # the key of their hashes in a model's layout
+
+
+def _without(data: Dataset, known: np.ndarray) -> Dataset:
+    seen = torch.from_numpy(hashing.among(hashing.sample_hashes(data.test), known))
+    if not (count := int(seen.sum())):
+        return data
+    if count == len(seen):
+        kind = "images" if len(data.test.shape) == 3 else "samples"
+        raise InputError(
+            f"all {count} test {kind} of {data.name} are training samples, and a model that is "
+            f"trained on the test {kind} has no test accuracy"
+        )
+    team.say(f"leaving out {count} of the {len(seen)} test samples, which are training samples")
+    return replace(data, test=data.test.subset(~seen), overlap=count)
+
+
+def for_training(data: Dataset, validation: bool, tests: bool) -> Dataset:
+    """Its layout, which the model keeps, records the source and the training samples."""
+    layout = data.layout if data.whole is None else data.layout | {"digest": data.digest}
+    data = data.for_validation() if validation else data
+    known = hashing.sample_hashes(data.train)
+    data = replace(data, layout=layout | {RECORD: hashing.encode(known)})
+    return _without(data, known) if tests else data
+
+
+def _as_trained(data: Dataset, made: dict[str, Any]) -> Dataset | None:
+    """The source as it was split in training, or None if it is another source."""
+    layout = made.get("layout", {})
+    if data.whole is None or "digest" not in layout:
+        return None
+    if RECORD not in layout:  # such a model's split took no notice of repeated samples
+        train, test = hold_out(data.whole, by_content=False)
+        data = replace(data, train=train, test=test)
+    if data.digest == layout["digest"]:
+        return data
+    if made.get("dataset", "").removesuffix(HELD_OUT) == data.name:
+        # An edited training sample has a new hash, so a file may only gain rows or reorder them.
+        record, present = layout.get(RECORD), hashing.sample_hashes(data.whole)
+        if not (record and hashing.among(hashing.decode(record), present).all()):
+            raise InputError(
+                f"{data.name} has changed since the model was trained on part of it, so its "
+                "held-out samples are unknown; put new samples under another name"
+            )
+    return None
+
+
+def for_checkpoint(data: Dataset, made: dict[str, Any], validation: bool) -> Dataset:
+    """`made` is the model's settings. If they do not record its training samples, those are taken
+    to be the source's own training set."""
+    layout, same = made.get("layout", {}), _as_trained(data, made)
+    data, is_new = same or data, same is None and data.whole is not None
+    if validation:
+        if same and not made.get("dataset", "").endswith(HELD_OUT):
+            raise InputError(f"the model was trained on the test samples of {data.name}{HELD_OUT}")
+        data = data.for_validation(by_content=RECORD in layout or "dataset" not in made)
+    elif is_new:
+        assert data.whole is not None
+        data = replace(data, test=data.whole)
+    if layout.get(RECORD):
+        data = _without(data, hashing.decode(layout[RECORD]))
+    elif not is_new and len(data.train):
+        data = _without(data, hashing.sample_hashes(data.train))
+    if is_new and not (validation or data.overlap):
+        return replace(data, name=f"{data.name} (every sample)")
+    return data
