@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from lipsense.errors import InputError
-from lipsense.files import write_atomically
+from lipsense.files import digest, write_atomically
 
 FORMAT = 1
 Header = dict[str, Any]
@@ -34,11 +34,29 @@ def within(tensors: Tensors, name: object) -> Tensors:
     return {key.removeprefix(prefix): t for key, t in tensors.items() if key.startswith(prefix)}
 
 
+def _checksum(header: Header, tensors: Tensors) -> str:
+    values = (tensors[name].reshape(-1).view(torch.uint8).numpy() for name in sorted(tensors))
+    return digest(json.dumps(header, default=as_python).encode(), *values)
+
+
 def write(path: str | os.PathLike[str], package: str, header: Header, tensors: Tensors) -> None:
     """Store the header under the name of the package that reads it."""
-    tensors = {name: tensor.cpu().contiguous().clone() for name, tensor in tensors.items()}
-    metadata = {package: json.dumps({"format": FORMAT, **header}, default=as_python)}
+    tensors = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
+    header = {"format": FORMAT, **header}
+    header["checksum"] = _checksum(header, tensors)
+    metadata = {package: json.dumps(header, default=as_python)}
     write_atomically(Path(path), safetensors.torch.save(tensors, metadata))
+
+
+def is_intact(path: Path) -> bool:
+    """Whether the file exists, and holds exactly what `write` put in it."""
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            (header,) = map(json.loads, file.metadata().values())
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            return header.pop("checksum") == _checksum(header, tensors)
+    except (FileNotFoundError, *_MALFORMED):
+        return False
 
 
 @torch.inference_mode(False)  # attacks and auto_LiRPA need ordinary tensors
@@ -53,6 +71,7 @@ def read(
             if package not in metadata and (owners := {"lipsense", "rome_bridge"} & set(metadata)):
                 raise InputError(f"it is a model for {owners.pop()}.load")
             header = json.loads(metadata[package])
+            header.pop("checksum", None)  # users may edit their own models
             if header["format"] != FORMAT:
                 raise InputError(
                     f"it has format {header['format']!r}, and this release reads "

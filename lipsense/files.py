@@ -8,8 +8,11 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
+from filelock import FileLock, Timeout
+
 from lipsense.errors import InputError
 
+TEMPORARY = ".lipsense-"  # starts the name of every draft, and of its lock
 _MAX_TEXT = 1 << 26  # characters; every reader of whole texts refuses far fewer
 
 
@@ -38,15 +41,38 @@ def read_text(path: str | Path) -> str:
         return file.read(_MAX_TEXT)
 
 
+@contextlib.contextmanager
+def locked(path: Path, wait: bool = True) -> Iterator[None]:
+    """Hold the lock file `path`, and delete it afterwards. Without `wait`, raise `Timeout` if it
+    is held. The system frees the locks of a process that is killed."""
+    with FileLock(path, timeout=-1 if wait else 0):
+        try:
+            yield
+        finally:
+            with contextlib.suppress(OSError):
+                path.unlink()
+
+
+def remove_leftovers(folder: Path) -> None:
+    """Delete the drafts and locks of killed processes. A living writer holds its draft's lock."""
+    for path in folder.glob(f"{TEMPORARY}*"):
+        with contextlib.suppress(OSError, Timeout), locked(path.with_suffix(".lock"), wait=False):
+            path.with_suffix(".tmp").unlink(missing_ok=True)
+
+
 def write_atomically(path: Path, content: bytes) -> None:
-    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}.tmp")
+    draft = path.parent / f"{TEMPORARY}{uuid.uuid4().hex}.tmp"
     try:
-        with draft.open("xb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
+        path.parent.stat()  # a lock would create a mistyped folder
+        remove_leftovers(path.parent)
+        with locked(draft.with_suffix(".lock")):
+            try:
+                with draft.open("xb") as file:
+                    file.write(content)
+                    file.flush()
+                    os.fsync(file.fileno())
+                draft.replace(path)
+            finally:
+                draft.unlink(missing_ok=True)
     except OSError as error:  # name the user's file, and not the draft
         raise OSError(error.errno, error.strerror or str(error), str(path)) from None
-    finally:
-        draft.unlink(missing_ok=True)

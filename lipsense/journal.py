@@ -11,7 +11,10 @@ _KEY = "lipsense-progress"
 
 @dataclass(frozen=True)
 class Journal:
-    """Entries are files that share `stem`. With no stem, nothing is kept."""
+    """Entries are files that share `stem`. With no stem, nothing is kept.
+
+    A damaged entry counts as missing, so its work is done again.
+    """
 
     stem: Path | None = None
 
@@ -19,7 +22,7 @@ class Journal:
         return Journal(self.stem and self.stem.with_name(f"{self.stem.name}_{name}"))
 
     def read(self) -> tuple[Header, Tensors] | None:
-        if self.stem is None or not self._path.exists():
+        if self.stem is None or not container.is_intact(self._path):
             return None
         return container.read(self._path, _KEY, lambda *entry: entry)
 

@@ -7,58 +7,79 @@ import platform
 import shutil
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Self
 
 import torch
+from filelock import Timeout
 
-from lipsense import team
+from lipsense import container, team
 from lipsense.data import Dataset
 from lipsense.devices import describe
 from lipsense.errors import InputError
+from lipsense.experiment.provenance import own_code, user_code
 from lipsense.experiment.settings import Options
 from lipsense.experiment.tables import Row
-from lipsense.files import digest, write_atomically
+from lipsense.files import digest, locked, write_atomically
 from lipsense.journal import Journal
 
 FORMAT = 1
+Files = dict[str, dict[str, Any]]  # by name: the `digest`, and how many rows came before the file
+_LOCK = ".lock"
 INDEX, UNFINISHED = "results.json", "unfinished"
-_TRACES = ("model*.safetensors", "table.*", "classes.*", "certificates/*", "*.p[nd][gf]")
+_TRACES = (
+    *("model*.safetensors", "table.*", "classes.*", "*.p[nd][gf]"),
+    *("certificates/*", f"{UNFINISHED}/results/*"),
+)
 _PACKAGES = ("lipsense", "torch", "numba", "numpy")
 _PLACES = ("out", "data_dir", "stages")  # where files lie does not change a result
 
 
-def _checkpoint_digest(path: Path | None) -> str | None:
+def _file_digest(path: Path | None) -> str | None:
     return digest(path.read_bytes()) if path and path.is_file() else None
+
+
+def _version(package: str) -> str | None:
+    """None for a source tree that is not installed."""
+    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+        return importlib.metadata.version(package)
+    return None
 
 
 def describe_run(
     settings: Options, data: Dataset, rules: str | None, device: torch.device, **inputs: object
 ) -> dict[str, Any]:
     """`inputs` adds to what a run must share with the one that it resumes."""
+    encoder = getattr(settings, "own_encoder", None)
+    named = *settings.backend, settings.dataset, settings.checkpoint, encoder
     run = {
         "data": data.name,
         "classes": data.classes,
         "settings": {k: v for k, v in asdict(settings).items() if k not in _PLACES},
         "inputs": {
-            "release": importlib.metadata.version("lipsense"),
+            "version of lipsense's code": own_code(),
+            **{f"code of {name}": code for name in named if (code := user_code(name))},
             "data content": data.digest,
             "class names": data.classes,
             "rule text": rules and digest(rules.encode()),
-            "checkpoint content": _checkpoint_digest(settings.checkpoint),
+            "checkpoint content": _file_digest(settings.checkpoint),
             **inputs,
         },
         "versions": {"python": platform.python_version()}
-        | {name: importlib.metadata.version(name) for name in _PACKAGES},
+        | {name: _version(name) for name in _PACKAGES},
         "hardware": describe(device),
     }
     return json.loads(json.dumps(run, default=str))
 
 
-def _stored_rows(path: Path, run: dict[str, Any]) -> list[Row]:
-    """The rows in the index at `path`, which must come from the same settings and inputs."""
+def _checksum(rows: list[Row], files: Files) -> str:
+    return digest(json.dumps([rows, files]).encode())
+
+
+def _read_index(path: Path, run: dict[str, Any]) -> tuple[list[Row], Files]:
+    """The index at `path` must come from the same settings, inputs and code."""
     try:
         stored = json.loads(path.read_bytes())
         if stored["format"] != FORMAT:
@@ -66,24 +87,26 @@ def _stored_rows(path: Path, run: dict[str, Any]) -> list[Row]:
         theirs, ours = ({**r["settings"], **r["inputs"]} for r in (stored["run"], run))
         if changed := [key for key in ours if theirs.get(key, ours[key] and None) != ours[key]]:
             raise InputError(f"that run differs in its {', '.join(changed)}")
-        return stored["rows"]
+        if stored["checksum"] != _checksum(stored["rows"], stored["files"]):
+            raise InputError("it has changed since the run wrote it")
+        return stored["rows"], stored["files"]
     except (ValueError, LookupError, TypeError) as error:
         raise InputError(f"cannot resume {path}: {error}; choose another --out") from None
 
 
 def train_unless_stored(path: Path, train: Callable[[], Any], save: Callable[..., None]) -> None:
     """Callers then load the file, so that what they use is always what was stored."""
-    if not team.lead(path.exists):
+    if not team.lead(lambda: container.is_intact(path)):
         model = train()
         team.lead(lambda: save(model, path))
 
 
 class RunFolder:
-    """Use it in a `with` statement. With no `folder`, it is a stopped run's or a new one in runs/.
+    """A `with` statement claims and locks it. With no `folder`, it is a stopped run's or a new one.
 
     The `index` file holds the run's description and rows. It is written after the files that it
     names. `traces` match the files that only another run can have left in a folder with no index.
-    With several processes, all hold the rows and the first one writes.
+    With several processes, all hold the rows, and the first one locks and writes.
     """
 
     def __init__(
@@ -93,20 +116,24 @@ class RunFolder:
         index: str = INDEX,
         traces: tuple[str, ...] = _TRACES,
     ) -> None:
-        self.run, self._index, self._traces = run, index, traces
-        self.folder, self.rows = team.lead(lambda: self._claim(folder or self._choose()))
-        self._work = self.folder / UNFINISHED / Path(index).stem
-        self.journal = Journal(self._work / "work")
+        self.run, self._asked, self._index, self._traces = run, folder, index, traces
 
     def __enter__(self) -> Self:
-        team.lead(lambda: self._work.mkdir(parents=True, exist_ok=True))
+        with contextlib.ExitStack() as lock:
+            self.folder, self.rows, self._files = team.lead(lambda: self._open(lock))
+            self._done = len(self.rows)
+            team.lead(self._start)
+            self._lock = lock.pop_all()
+        self.journal = Journal(self._work / "work")
         return self
 
     def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
-        if error is None and not team.rank():
-            shutil.rmtree(self._work, ignore_errors=True)
-            with contextlib.suppress(OSError):  # another script's work may be in it
-                self._work.parent.rmdir()
+        with self._lock:
+            if error is None:
+                self.finish()
+
+    def finish(self) -> None:
+        team.lead(lambda: shutil.rmtree(self._work, ignore_errors=True))
 
     def has(self, **fields: object) -> bool:
         """Whether an earlier start made rows with these fields."""
@@ -114,42 +141,110 @@ class RunFolder:
             team.say(f"{self.folder} has {', '.join(map(str, fields.values()))} already")
         return found
 
+    def model_file(self, stem: str, train: Callable[[], Any], save: Callable[..., None]) -> Path:
+        """The path of a stored model, which `train` makes if there is none."""
+        path = self.folder / f"{stem}.safetensors"
+
+        def save_and_clear(model: Any, path: Path) -> None:
+            save(model, path)
+            self._clear_work()  # it may hold the certificates of a model that was deleted
+
+        train_unless_stored(path, train, save_and_clear)
+        team.lead(lambda: self._record(path.name))
+        return path
+
     def write(self, name: str, content: bytes) -> None:
+        """Write a file that the next rows depend on. If it goes missing, they are made again."""
         (self.folder / name).parent.mkdir(exist_ok=True)
         write_atomically(self.folder / name, content)
+        self._files.pop(name, None)
+        self._record(name)
 
     def commit(self, reports: Callable[[], dict[str, bytes]] = dict) -> None:
         """Write these tables and plots, and record the rows so far as done."""
 
         def write() -> None:
             for name, content in reports().items():
-                self.write(name, content)
-            self._write_index(self.folder, self.rows)
-            for done in self._work.iterdir():
-                done.unlink()
+                write_atomically(self.folder / name, content)
+            self._write_index()
+            self._clear_work()
 
+        self._done = len(self.rows)
         team.lead(write)
 
-    def _write_index(self, folder: Path, rows: list[Row]) -> None:
-        index = {"format": FORMAT, "run": self.run, "rows": rows}
-        write_atomically(folder / self._index, (json.dumps(index, indent=1) + "\n").encode())
+    @property
+    def _work(self) -> Path:
+        return self.folder / UNFINISHED / Path(self._index).stem
 
-    def _choose(self) -> Path:
+    def _clear_work(self) -> None:
+        for entry in self._work.glob("*"):
+            entry.unlink()
+
+    def _record(self, name: str) -> None:
+        if name not in self._files:
+            self._files[name] = {"digest": _file_digest(self.folder / name), "after": self._done}
+
+    def _write_index(self) -> None:
+        rows, files = self.rows, self._files
+        index = {"format": FORMAT, "run": self.run, "rows": rows, "files": files}
+        text = json.dumps(index | {"checksum": _checksum(rows, files)}, indent=1)
+        write_atomically(self.folder / self._index, f"{text}\n".encode())
+
+    def _open(self, lock: contextlib.ExitStack) -> tuple[Path, list[Row], Files]:
+        if self._asked:
+            return self._claim(self._asked, lock)
         for marker in sorted(Path().glob(f"runs/*/{UNFINISHED}"), reverse=True):
-            with contextlib.suppress(InputError, FileNotFoundError):
-                _stored_rows(marker.parent / self._index, self.run)
-                return marker.parent
+            folder = marker.parent
+            abandoned = folder.match("[0-9]*-*-*") and set(folder.glob("[!.]*")) == {marker}
+            if abandoned or (folder / self._index).exists():
+                with contextlib.suppress(InputError, OSError):  # it is another run's, or in use
+                    return self._claim(folder, lock)
         Path("runs").mkdir(exist_ok=True)
-        created = tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir="runs")
-        return Path("runs", Path(created).name)
+        while True:
+            created = tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir="runs")
+            with contextlib.suppress(InputError):  # another run took it as abandoned
+                return self._claim(Path("runs", Path(created).name), lock)
 
-    def _claim(self, folder: Path) -> tuple[Path, list[Row]]:
-        if (folder / self._index).exists():
-            rows = _stored_rows(folder / self._index, self.run)
-            team.say(f"resuming in {folder}")
-        elif any(next(folder.glob(pattern), None) for pattern in self._traces):
-            raise InputError(f"{folder} holds another run's files; choose another --out")
-        else:
-            folder.mkdir(parents=True, exist_ok=True)
-            self._write_index(folder, rows := [])
-        return folder, rows
+    def _claim(self, folder: Path, lock: contextlib.ExitStack) -> tuple[Path, list[Row], Files]:
+        self._read(folder)  # a folder that is not this run's gets not even a lock file
+        with contextlib.ExitStack() as attempt:
+            attempt.enter_context(_exclusive(folder))
+            found = self._read(folder)
+            lock.push(attempt.pop_all())
+        return folder, *found
+
+    def _read(self, folder: Path) -> tuple[list[Row], Files]:
+        """The rows that need not be made again, and their files."""
+        if not (folder / self._index).exists():
+            if any(next(folder.glob(pattern), None) for pattern in self._traces):
+                raise InputError(f"{folder} holds another run's files; choose another --out")
+            return [], {}
+        rows, files = _read_index(folder / self._index, self.run)
+        for name, entry in files.items():
+            if (found := _file_digest(folder / name)) is None:
+                rows = rows[: entry["after"]]
+            elif found != entry["digest"]:
+                raise InputError(
+                    f"{folder / name} has changed since the run wrote it; delete it to have it "
+                    "made again, or choose another --out"
+                )
+        return rows, {name: entry for name, entry in files.items() if entry["after"] < len(rows)}
+
+    def _start(self) -> None:
+        if (self.folder / self._index).exists():
+            team.say(f"resuming in {self.folder}")
+        self._work.mkdir(exist_ok=True)
+        self._write_index()
+
+
+@contextlib.contextmanager
+def _exclusive(folder: Path) -> Iterator[None]:
+    (unfinished := folder / UNFINISHED).mkdir(parents=True, exist_ok=True)
+    try:
+        with locked(unfinished / _LOCK, wait=False):
+            yield
+    except Timeout:
+        raise InputError(f"another run is using {folder}; wait, or choose another --out") from None
+    finally:
+        with contextlib.suppress(OSError):  # it holds work to resume, or another run's lock
+            unfinished.rmdir()

@@ -13,7 +13,7 @@ from torch import Tensor
 from lipsense import container, storage, team
 from lipsense.experiment import tables
 from lipsense.experiment.evaluation import Outcome
-from lipsense.experiment.folder import RunFolder, train_unless_stored
+from lipsense.experiment.folder import RunFolder
 from lipsense.experiment.tables import Row, Table
 from lipsense.model import Classifier
 
@@ -37,11 +37,11 @@ class Layout:
 class Results(RunFolder):
     def __init__(self, folder: Path | None, run: dict[str, Any], layout: Layout) -> None:
         super().__init__(folder, run)
-        self.layout = layout
+        self.layout, self._published = layout, False
 
     def model(self, stem: str, make: Callable[[], Classifier], device: torch.device) -> Classifier:
         """The stored model of this name, which `make` trains if there is none."""
-        train_unless_stored(path := self.folder / f"{stem}.safetensors", make, storage.save)
+        path = self.model_file(stem, make, storage.save)
         stored = team.lead(lambda: container.read(path, "lipsense", lambda *parts: parts))
         return storage.assemble(*stored).to(device)
 
@@ -82,6 +82,12 @@ class Results(RunFolder):
         """Write the tables, the plots and the index for the rows so far."""
         table, plots, rows = self.layout.table, self.layout.plots, self.rows
         self.commit(lambda: table(rows).files("table", rows) | plots(self))
+        self._published = True
+
+    def finish(self) -> None:
+        if not self._published:  # an earlier start made every row, but its tables may be gone
+            self.publish()
+        super().finish()
 
     def summary(self) -> str:
         table = self.layout.table(self.rows).markdown()

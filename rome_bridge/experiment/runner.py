@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from lipsense.errors import InputError
 from lipsense.experiment.checkpoints import check_checkpoint
-from lipsense.experiment.folder import describe_run, train_unless_stored
+from lipsense.experiment.folder import describe_run
 from lipsense.experiment.results import Results, file_stem
 from lipsense.model import Classifier
 from lipsense.rules import reasoner_for
@@ -79,10 +79,10 @@ class Jamming:
     def _run_cell(self, system: System, backend: str, mode: str, results: Results) -> None:
         alone = len(self.cells) <= 2 and len(set(self.settings.seed)) == 1
         stem = file_stem("model", backend, mode, system.seed)
-        name = ("model" if alone and (backend, mode) != _CONTROL else stem) + ".safetensors"
+        stem = "model" if alone and (backend, mode) != _CONTROL else stem
         train = functools.partial(self._link, system, backend, mode)
-        train_unless_stored(path := results.folder / name, train, storage.save)
-        cell = {"backend": backend, "encoder": mode, "seed": system.seed, "model": name}
+        path = results.model_file(stem, train, storage.save)
+        cell = {"backend": backend, "encoder": mode, "seed": system.seed, "model": path.name}
         self._evaluate(storage.load(path, system.device), system, cell, results)
         results.publish()
 

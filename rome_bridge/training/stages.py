@@ -9,9 +9,10 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
+from lipsense.container import is_intact
 from lipsense.experiment.folder import train_unless_stored
 from lipsense.experiment.results import file_stem
-from lipsense.files import digest
+from lipsense.files import TEMPORARY, digest, locked, remove_leftovers
 from rome_bridge.models import storage
 
 Module = TypeVar("Module", bound=nn.Module)
@@ -21,11 +22,19 @@ def _digest(value: object) -> str:
     return digest(json.dumps(value).encode())
 
 
+def _save(timed: tuple[nn.Module, float], path: Path) -> None:
+    storage.save(timed[0], path, seconds=timed[1])
+
+
 class Stages:
-    """A part's file name holds a digest of all that went into it."""
+    """A part's file name holds a digest of all that went into it.
+
+    Runs may share the folder: one waits for a part that another is training.
+    """
 
     def __init__(self, folder: Path, device: torch.device) -> None:
         self.folder, self.device = folder, device
+        remove_leftovers(folder)
         self.used: dict[Path, float] = {}  # the training seconds of each part that was asked for
         self._loaded: dict[Path, tuple[Any, dict[str, Any]]] = {}
 
@@ -40,9 +49,11 @@ class Stages:
                 start = time.perf_counter()
                 return train(), time.perf_counter() - start
 
-        self.folder.mkdir(parents=True, exist_ok=True)
-        train_unless_stored(path, timed, lambda new, to: storage.save(new[0], to, seconds=new[1]))
         if path not in self._loaded:
+            if not is_intact(path):
+                self.folder.mkdir(parents=True, exist_ok=True)
+                with locked(self.folder / f"{TEMPORARY}{path.stem}.lock"):
+                    train_unless_stored(path, timed, _save)
             with torch.random.fork_rng():
                 self._loaded[path] = storage.load_with_notes(path, self.device)
         part, notes = self._loaded[path]

@@ -1,7 +1,6 @@
 """Every part of the system, trained when first asked for."""
 
 import functools
-import importlib.metadata
 import math
 from collections.abc import Callable
 from dataclasses import astuple, replace
@@ -11,6 +10,7 @@ from torch import nn
 
 from lipsense import backends, training
 from lipsense.data import Dataset
+from lipsense.experiment.provenance import own_code, user_code
 from lipsense.files import digest
 from lipsense.model import Classifier
 from lipsense.reasoning.decision import Reasoner
@@ -65,9 +65,8 @@ class System:
         self.data, self.preset, self.channel, self.threat = data, preset, channel, threat
         self.stages, self.device, self.rules = stages, stages.device, rules
         self.reasoner = rules or reasoner_for(data.classes, None)
-        release = importlib.metadata.version("lipsense")
         self.seed, signal = seed, (data.digest, data.shift, data.flip, astuple(channel))
-        self._inputs = release, signal, astuple(preset.baseline)
+        self._inputs = own_code(), signal, astuple(preset.baseline)
         self._contexts: dict[str, TrainingContext] = {}
 
     def stage(
@@ -170,7 +169,7 @@ class System:
 
     def _sensing(self, backend: str) -> object:
         """What a sensing backend's parts depend on, beyond what all parts do."""
-        return self.rules and self.rules.kb.text
+        return self.rules and self.rules.kb.text, user_code(backend)
 
     def _generator(
         self, victim: Ensemble, encoder: nn.Module, span: tuple[float, float], anticipates: bool
