@@ -1,4 +1,4 @@
-"""From the labels as they were written to classes, and to a test set with a share of each."""
+"""From the labels as they were written to classes."""
 
 import re
 import unicodedata
@@ -14,7 +14,6 @@ from lipsense.data.reading import Part, Source
 from lipsense.errors import InputError, listing
 
 MAX_CLASSES = 1000
-_TEST_SHARE = 5  # one in this many
 
 
 def _canonical(label: str) -> str:
@@ -76,12 +75,3 @@ def numbered(part: Part, source: Source, classes: Sequence[str], name: str) -> T
             )
         places[label] = place
     return torch.from_numpy(np.fromiter(map(places.__getitem__, part.labels), np.int64))
-
-
-def held_out(y: Tensor) -> Tensor:
-    """Boolean: a fifth of each class, the same on every run. A lone sample is kept to train on."""
-    order = torch.randperm(len(y), generator=torch.Generator().manual_seed(0))
-    held = torch.zeros(len(y), dtype=torch.bool)
-    for rows in order[y[order].argsort(stable=True)].split(y.bincount().tolist()):
-        held[rows[: max(round(len(rows) / _TEST_SHARE), len(rows) > 1)]] = True
-    return held
