@@ -83,11 +83,11 @@ def test_a_surplus_cell_is_found_wherever_a_chunk_starts(table, monkeypatch, row
 
 @pytest.mark.parametrize(("separator", "mark"), [";.", ";,", "\t.", "\t,"])
 def test_a_mark_that_may_group_thousands(table, separator, mark):
-    text = "u;v\n1;950\n2;1.200\n3;12.500\n".replace(";", separator).replace(".", mark)
+    text = "u;v;y\n1;950;0\n2;1.200;1\n3;12.500;1\n".replace(";", separator).replace(".", mark)
     with pytest.raises(InputError, match=r"line 3: v is '1.200'.*thousands"):
-        table(text, read_inputs)
-    settled = text + f"4{separator}5\n" * 100 + f"0{mark}5{separator}1\n"
-    assert table(settled, read_inputs).x[:3, 1].tolist() == [950, 1.2, 12.5]
+        table(text)
+    rest = "".join(f"{n};5;0\n" for n in range(100)) + f"0{mark}5;1;0\n"
+    assert table(text + rest.replace(";", separator)).whole.x[:3, 1].tolist() == [950, 1.2, 12.5]
 
 
 @pytest.mark.parametrize("first", ["0,1", "0.5,NA", "TRUE,2"])
@@ -119,8 +119,9 @@ def test_every_float_is_correctly_rounded(table, separator, mark):
     cells += ["9007199254740993.0000000001", "2.2250738585072011e-308", "5e-324"]
     whole = [str(2**53 + n) for n in range(len(cells))]
     pairs = list(zip(cells, whole, strict=True))
-    text = "\n".join(separator.join(pair).replace(".", mark) for pair in [("u", "v"), *pairs])
-    assert table(text, read_inputs).x.tolist() == [list(map(float, pair)) for pair in pairs]
+    lines = ["u;v;label", *(f"{u};{v};{n % 2}" for n, (u, v) in enumerate(pairs))]
+    text = "\n".join(lines).replace(";", separator).replace(".", mark)
+    assert table(text).whole.x.tolist() == [list(map(float, pair)) for pair in pairs]
 
 
 def test_labels_that_are_numbers_compare_as_numbers(table):
