@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from lipsense.cells import plain_number
 from lipsense.data import arrays, labels, table
 from lipsense.data.named import NAMES, described, load_named
 from lipsense.data.reading import Reading, Source
@@ -60,16 +61,16 @@ def _classes(source: Source, reading: Reading, name: str) -> list[str]:
     if reading.classes:
         return list(reading.classes)
     part, count = source.parts[0], reading.scores and reading.scores(source.parts[0].samples.shape)
-    if count and not part.classes and len(found := sorted(set(part.labels))) < count:
+    written = {plain_number(label) or label for label in set(part.labels)}
+    if count and not part.classes and len(written) < count:
         positions = list(map(str, range(count)))
-        written = {label.removesuffix(".0") for label in found}
         # Outside arrays, labels may count from 1, and folders are ordered 0, 1, 10, 2.
         from_zero = "0" in written and ("features" in source.layout or count <= 10)
         if written <= set(positions) and (source.numeric or from_zero):
             return positions
         raise InputError(
-            f"the model scores {count} classes, and {name} has only {listing(found)}; list them "
-            "all, in the model's order, with --classes"
+            f"the model scores {count} classes, and {name} has only {listing(sorted(written))}; "
+            "list them all, in the model's order, with --classes"
         )
     return labels.classes_in(source, name)
 

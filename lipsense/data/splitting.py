@@ -22,6 +22,10 @@ def _groups(samples: Split, by_content: bool) -> tuple[Tensor, Tensor]:
     return torch.from_numpy(first[group]).unique(return_inverse=True)
 
 
+def _divided(samples: Split, held: Tensor) -> tuple[Split, Split]:
+    return samples.subset((~held).nonzero()[:, 0]), samples.subset(held.nonzero()[:, 0])
+
+
 def hold_out(samples: Split, by_content: bool = True) -> tuple[Split, Split]:
     """A training set, and a test set with a fifth of each class's distinct samples.
 
@@ -33,7 +37,7 @@ def hold_out(samples: Split, by_content: bool = True) -> tuple[Split, Split]:
     held = torch.zeros(len(y), dtype=torch.bool)
     for rows in order[y[order].argsort(stable=True)].split(y.bincount().tolist()):
         held[rows[: max(round(len(rows) / _TEST_SHARE), len(rows) > 1)]] = True
-    return samples.subset(~held[group]), samples.subset(held[group])
+    return _divided(samples, held[group])
 
 
 def hold_out_validation(samples: Split, by_content: bool = True) -> tuple[Split, Split]:
@@ -41,4 +45,4 @@ def hold_out_validation(samples: Split, by_content: bool = True) -> tuple[Split,
     first, group = _groups(samples, by_content)
     held = torch.zeros(len(first), dtype=torch.bool)
     held[spread_sample(len(first), max(1, len(first) // _VALIDATION_SHARE))] = True
-    return samples.subset(~held[group]), samples.subset(held[group])
+    return _divided(samples, held[group])
