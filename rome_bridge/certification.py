@@ -25,7 +25,7 @@ from rome_bridge.voting import vote_margins, weight_bounds
 NOISES = ("received", "ball")
 CONFIDENCE = 0.999
 _SEARCHED = -100.0, 60.0  # dB
-_HALVINGS = 14
+_STEPS_A_DB = 100
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,8 @@ class Certificate(certification.Certificate):
     """No jammer of a PSR up to `max_psr_db` changes a sample's `prediction`; -inf proves nothing.
 
     `eps` and `radius` are the budgets at the PSR asked for and at `max_psr_db`, at the jammer's
-    antenna. The norm "linf" is the largest modulus of a complex symbol.
+    antenna. If the samples differ in power, `eps` is the weakest one's. The norm "linf" is the
+    largest modulus of a complex symbol.
     """
 
     max_psr_db: Tensor
@@ -144,7 +145,6 @@ class PreparedReceiver:
         }
         engines = [engine for pairs in self.prepared.values() for engine, _ in pairs.values()]
         self.batch_size = min(engine.batch_size for engine in engines)
-        self.searches = all(engine.search_steps for engine in engines)
 
     @torch.no_grad()
     def evidence(self, classes: Tensor, psr_db: Power) -> tuple[Tensor, Tensor]:
@@ -174,32 +174,34 @@ class PreparedReceiver:
         weights = weight_bounds(gaps * receiver.focus)
         return self.sane & holds(vote_margins(leads, weights, receiver.reserve, receiver.share))
 
+    def proven(self, psr_db: float) -> Tensor:
+        """`psr_db` for the samples that are certified at it, and -inf for the others."""
+        return torch.full_like(self.reception.power, psr_db).where(self.holds(psr_db), -math.inf)
+
     def largest_psr(self) -> Tensor:
-        """The largest PSR that was tried and held, to 0.01 dB; -inf where none did.
+        """The largest multiple of 0.01 dB that was tried and held; -inf where none did.
 
         Votes saturate, which defeats the secants of `lipsense.search`, so this bisects.
         """
-        low, high = (torch.full_like(self.reception.deviation, end) for end in _SEARCHED)
-        for _ in range(_HALVINGS if self.searches else 0):
-            middle = (low + high) / 2
-            good = self.holds(middle)
+        least, most = (round(end * _STEPS_A_DB) for end in _SEARCHED)
+        low, high = (torch.full_like(self.reception.power, end) for end in (least - 1, most + 1))
+        for _ in range((most - least + 2).bit_length()):
+            middle = ((low + high) / 2).floor()
+            good = self.holds(middle / _STEPS_A_DB)
             low, high = middle.where(good, low), high.where(good, middle)
-        return low.where(low > _SEARCHED[0], -torch.inf)
+        return (low / _STEPS_A_DB).where(low >= least, -torch.inf)
 
-    def certificate(self, psr_db: float, known: Tensor | None = None) -> Certificate:
-        """`known` holds PSRs that are proven already."""
-        certifier, sent = self.certifier, self.reception.sent
-        best = torch.full_like(self.reception.deviation, psr_db).where(
-            self.holds(psr_db), -math.inf
-        )
-        best = best if known is None else best.maximum(known)
+    def certificate(self, psr_db: float, best: Tensor) -> Certificate:
+        """`best` holds each sample's largest proven PSR."""
+        certifier, reception = self.certifier, self.reception
+        budgets = certifier.threat.budget(psr_db, reception)
         methods = {e.reasoner.best_method for e in self.receiver.members if e.reasoner}
         return Certificate(
             prediction=self.prediction,
-            radius=certifier.threat.budget(best, sent),
+            radius=certifier.threat.budget(best, reception),
             certified=best >= psr_db,
             norm=certifier.threat.norm,
-            eps=10 ** (psr_db / 20) * certifier.threat.unit_radius(symbol_count(sent)),
+            eps=min(budgets.tolist(), default=0.0),
             certifier=certifier.name,
             reasoning=max(methods, default=None),
             confidence=CONFIDENCE if certifier.noise == "ball" else None,
@@ -233,7 +235,8 @@ def certify(
     `threat` limits the jammer's mean power ("energy") or each symbol's ("peak"). With `noise`
     "received" the jammer knows this draw of the noise; with "ball" the certificate is centred on
     what was sent, and covers 99.9% of draws; a sample whose own draw is not among them is not
-    certified. Without `search` only `psr_db` is tried.
+    certified. The search for `max_psr_db` costs 14 bounds a sample; without `search` only `psr_db`
+    is tried.
     """
     if torch.as_tensor(psr_db).ndim:
         raise InputError("certify takes one PSR; compare max_psr_db with one for each sample")
@@ -245,4 +248,5 @@ def certify(
     signal = reception.received
     how = _checked(receiver, signal), signal, certifier, threat_named(threat), noise
     prepared = PreparedReceiver(ReceiverCertifier.build(*how), reception)
-    return prepared.certificate(float(psr_db), prepared.largest_psr() if search else None)
+    best = prepared.largest_psr() if search else prepared.proven(float(psr_db))
+    return prepared.certificate(float(psr_db), best)

@@ -3,7 +3,6 @@
 The ensemble's figures hold the detector's weights still, though a jammer moves them too.
 """
 
-import math
 from dataclasses import dataclass
 
 import torch
@@ -11,7 +10,7 @@ from torch import Tensor
 
 from lipsense.bounds.lirpa.certifiers import Crown
 from rome_bridge.certification import ReceiverCertifier
-from rome_bridge.channel import Reception, symbol_count
+from rome_bridge.channel import Reception
 from rome_bridge.models.ensemble import Ensemble
 from rome_bridge.threat import ENERGY
 
@@ -21,7 +20,7 @@ class Diagnostics:
     """For each expert and then for the ensemble, in l2, on the networks' logits."""
 
     distortion: Tensor  # [experts + 1, batch, logits]: B, equation 26
-    worst_distortion: Tensor  # the same over all signals of unit power, equation 27
+    worst_distortion: Tensor  # the same over all signals of that power, equation 27
     robustness: Tensor  # [experts + 1, batch]: r, equation 28
 
 
@@ -46,6 +45,6 @@ def diagnose(
     shared = radius[:, None] * steepness + lift
     return Diagnostics(
         distortion=shared + (tilt * sent.flatten(1)[:, None]).sum(3),
-        worst_distortion=shared + math.sqrt(symbol_count(sent)) * tilt.norm(dim=3),
+        worst_distortion=shared + ENERGY.budget(0, reception)[:, None] * tilt.norm(dim=3),
         robustness=-torch.stack([steepness, tilt.norm(dim=3), lift]).norm(dim=3).sum(0),
     )

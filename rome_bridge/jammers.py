@@ -55,7 +55,7 @@ class Gaussian:
     threat: Threat = ENERGY
 
     def __call__(self, reception: Reception, labels: Tensor, psr_db: Power) -> Tensor:
-        noise, budget = torch.randn_like(reception.sent), self.threat.budget(psr_db, reception.sent)
+        noise, budget = torch.randn_like(reception.sent), self.threat.budget(psr_db, reception)
         return reception.jammed(_at_full_power(self.threat, noise, budget))
 
 
@@ -68,7 +68,7 @@ class Generated:
 
     def __call__(self, reception: Reception, labels: Tensor, psr_db: Power) -> Tensor:
         direction = self.generator(amplitude(psr_db, reception.sent))
-        budget = self.threat.budget(psr_db, reception.sent)
+        budget = self.threat.budget(psr_db, reception)
         return reception.jammed(_at_full_power(self.threat, direction, budget))
 
 
@@ -98,7 +98,7 @@ class Universal:
             lambda y: -log_odds_of_error(self.victim(y), targets), reception.received
         )
         pooled = (targets[:, None] == targets).to(slopes) @ slopes.flatten(1)
-        budget = self.threat.budget(psr_db, reception.sent)
+        budget = self.threat.budget(psr_db, reception)
         return reception.jammed(_at_full_power(self.threat, pooled.view_as(slopes).float(), budget))
 
 

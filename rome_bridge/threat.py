@@ -27,7 +27,7 @@ class Threat(Ball):
     name: str = ""
 
     def unit_radius(self, symbols: int) -> float:
-        """The budget at a PSR of 0 dB."""
+        """The budget at a PSR of 0 dB, for a signal of unit power."""
         raise NotImplementedError
 
     def noise_radius(self, symbols: int, risk: float) -> float:
@@ -39,13 +39,14 @@ class Threat(Ball):
         """Threats whose `norm` balls, over real values, hold this one at the same power."""
         return (self,)
 
-    def budget(self, psr_db: Power, signal: Tensor) -> Tensor:
+    def budget(self, psr_db: Power, reception: Reception) -> Tensor:
         """Float64 [batch]: the largest length that the jammer transmits."""
-        return amplitude(psr_db, signal) * self.unit_radius(symbol_count(signal))
+        radius = self.unit_radius(symbol_count(reception.sent)) * reception.power.sqrt()
+        return amplitude(psr_db, reception.sent) * radius
 
     def reach(self, psr_db: Power, reception: Reception) -> Tensor:
         """The same after equalisation."""
-        return self.budget(psr_db, reception.sent) * reception.coupling.abs()
+        return self.budget(psr_db, reception) * reception.coupling.abs()
 
     def size(self, delta: Tensor) -> Tensor:
         """Float64 [batch]: the least budget that allows each `delta`."""

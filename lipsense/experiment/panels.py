@@ -56,6 +56,10 @@ def _draw_panel(axes: Any, rows: list[Row], styles: dict[str, dict[str, Any]]) -
             left = [places.index(x) - 0.4 + width * index for x in xs]
             axes.bar(left, ys, width, align="edge", label=label, color=style["color"])
             axes.set_xticks(range(len(places)), places, fontsize="small", parse_math=False)
+        elif group[0].get("steps"):
+            axes.step(xs, ys, where="pre", label=label, linewidth=1.3, **style | {"marker": ""})
+        elif group[0].get("dots"):
+            axes.plot(xs, ys, label=label, markersize=3.5, **style | {"linestyle": ""})
         else:
             axes.plot(xs, ys, label=label, markersize=3.5, linewidth=1.3, **style)
     axes.set(xlabel=rows[0]["x_label"], ylabel=rows[0]["y_label"], axisbelow=True)
@@ -68,7 +72,10 @@ def _draw_panel(axes: Any, rows: list[Row], styles: dict[str, dict[str, Any]]) -
 
 
 def draw(rows: Sequence[Row], title: str, stem: str) -> dict[str, bytes]:
-    """Files by name. Points that share a place, as those of several seeds do, give their mean."""
+    """Files by name. Points that share a place, as those of several seeds do, give their mean.
+
+    A row with `steps` holds from the x before it up to its own. Rows with `dots` are not joined.
+    """
     from matplotlib import colormaps
     from matplotlib.figure import Figure
 

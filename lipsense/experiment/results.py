@@ -72,9 +72,9 @@ class Results(RunFolder):
         team.lead(lambda: self.write(row["certificates"], content))
         self.rows.append(row)
 
-    def samples(self, row: Row) -> np.ndarray:
-        """The numbers that every per-sample file starts with, by name."""
-        path, kinds = self.folder / row["certificates"], [(name, float) for name in _NUMBERS]
+    def samples(self, row: Row, *extra: str) -> np.ndarray:
+        """The numbers that every per-sample file starts with, then the `extra` columns, by name."""
+        path, kinds = self.folder / row["certificates"], [(n, float) for n in (*_NUMBERS, *extra)]
         form = {"delimiter": ",", "quotechar": '"', "comments": None, "encoding": "utf-8"}
         return np.loadtxt(path, kinds, skiprows=1, usecols=range(len(kinds)), ndmin=1, **form)  # type: ignore[call-overload]
 

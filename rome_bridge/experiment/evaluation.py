@@ -15,6 +15,9 @@ from rome_bridge.jammers import Jammer
 from rome_bridge.models.ensemble import Ensemble
 from rome_bridge.threat import Threat
 
+# These find each sample's largest PSR. The others are too slow, and try only the PSRs asked for.
+SEARCHED = ("radius", "interval")
+
 
 @dataclass(frozen=True)
 class Finding:
@@ -65,23 +68,26 @@ class Trial:
 
 def _certificates(
     trial: Trial, certifier: ReceiverCertifier, rows: Tensor
-) -> Iterator[tuple[Certificate, float]]:
+) -> list[tuple[Certificate, float]]:
     """One for each PSR, with the seconds that predicting and certifying at that PSR alone took."""
     reception, device = trial.reception[rows], rows.device
     start = clock(device)
     prepared = PreparedReceiver(certifier, reception)
     predicting = clock(device) - start
-    known = prepared.largest_psr()
+    proven, seconds = [], []
     for psr_db in trial.jammed:
         start = clock(device)
-        yield prepared.certificate(psr_db, known), predicting + clock(device) - start
+        proven.append(prepared.proven(psr_db))
+        seconds.append(predicting + clock(device) - start)
+    best = prepared.largest_psr() if certifier.name in SEARCHED else torch.stack(proven).amax(0)
+    return [(prepared.certificate(p, best), s) for p, s in zip(trial.jammed, seconds, strict=True)]
 
 
 @torch.no_grad()
 def evaluate(trial: Trial, jobs: Sequence[tuple[ReceiverCertifier, Tensor]]) -> Iterator[Finding]:
     """A finding for each PSR and each (certifier, rows). All share one receiver and attack."""
     labels, reception, receiver = trial.labels, trial.reception, jobs[0][0].receiver
-    by_power = zip(*(list(_certificates(trial, *job)) for job in jobs), strict=True)
+    by_power = zip(*(_certificates(trial, *job) for job in jobs), strict=True)
     clean = resisted = alive = receiver(reception.received).argmax(1) == labels
     for (psr_db, signals), timed in zip(trial.jammed.items(), by_power, strict=True):
         proven = torch.zeros_like(clean)

@@ -1,5 +1,9 @@
 """The table and the plots of `certify_jamming.py`."""
 
+import itertools
+
+import numpy as np
+
 from lipsense.experiment.panels import draw, points
 from lipsense.experiment.results import Layout, Results
 from lipsense.experiment.tables import Row, Table, grouped, summary
@@ -42,27 +46,36 @@ def _largest(rows: list[Row]) -> list[Row]:
     return [row for row in rows if row["samples"] == most]
 
 
+def _certified(results: Results, rows: list[Row], panel: str, series: str) -> list[Row]:
+    """The exact curve of the mean over seeds. Within a seed, a sample takes its best certifier."""
+    powers = [row["psr_db"] for row in results.rows]
+    rows, limits = [row for row in rows if row["psr_db"] == min(powers)], []
+    for seed in grouped(rows, ["seed"]):
+        found = np.stack([results.samples(row, "max_psr_db") for row in seed])
+        limits.append(np.where(found["clean"] == 1, found["max_psr_db"], -np.inf).max(0))
+    ordered, span = np.sort(np.concatenate(limits)), (min(powers) - 1, max(powers) + 1)
+    xs = np.union1d(ordered.clip(*span), span)
+    ys = 100 * (1 - np.searchsorted(ordered, xs) / len(ordered))
+    return [row | {"steps": True} for row in points(panel, ACCURACY, series, xs.tolist(), ys)]
+
+
 def plots(results: Results) -> dict[str, bytes]:
     whole, single, times = [], [], []
-    for group in grouped(results.rows, _LINE[:4]):
-        first, everything = group[0], _largest(group)
-        panel, psr_db = _system(first), [first["psr_db"]]
-        for seed in grouped(everything, ["seed"]) if first["receiver"] != "codeword" else ():
-            best = 100 * max(row["certified"] for row in seed)
-            single += points(panel, ACCURACY, first["receiver"], psr_db, [best])
-        if first["receiver"] not in ("ensemble", "codeword"):
+    for group in grouped(results.rows, _LINE[:3]):
+        panel, receiver = _system(first := group[0]), first["receiver"]
+        if receiver != "codeword":
+            single += _certified(results, _largest(group), panel, receiver)
+        if receiver not in ("ensemble", "codeword"):
             continue
-        for row in everything:
-            for jammer in "apg", "pgd":
-                accuracy = [100 * row["jammers"][jammer]]
-                whole += points(panel, ACCURACY, f"under {jammer.upper()}", psr_db, accuracy)
-        for same in grouped(group, ["certifier"]):
-            for row in _largest(same):
-                name = row["certifier"]
-                label = f"certified by {name}, {row['samples']} samples"
-                whole += points(panel, ACCURACY, label, psr_db, [100 * row["certified"]])
-                place = [f"{row['backend']}\n{row['encoder']}"]
-                times += points("", ("", "ms a sample"), name, place, [_milliseconds(row)])
+        for row, jammer in itertools.product(_largest(group), ("apg", "pgd")):
+            at = [row["psr_db"]], [100 * row["jammers"][jammer]]
+            whole += [points(panel, ACCURACY, f"under {jammer.upper()}", *at)[0] | {"dots": True}]
+        for same in map(_largest, grouped(group, ["certifier"])):
+            name, place = same[0]["certifier"], f"{first['backend']}\n{first['encoder']}"
+            label = f"certified by {name}, {same[0]['samples']} samples"
+            whole += _certified(results, same, panel, label)
+            spent = list(map(_milliseconds, same))
+            times += points("", ("", "ms a sample"), name, [place] * len(same), spent)
     title = results.run["data"]
     files = draw(whole, title, "accuracy_by_psr") | draw(times, title, "certification_time")
     return files | (draw(single, f"Certified: {title}", "experts_by_psr") if single else {})

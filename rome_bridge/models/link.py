@@ -36,7 +36,7 @@ class Link(Part):
 
     @torch.no_grad()
     def encode(self, images: Tensor) -> Tensor:
-        """Images in [0, 1], or a recording's symbols -> the signal to send, of unit mean power."""
+        """Images in [0, 1], or a recording's symbols -> the signal to send."""
         if isinstance(images, Tensor) and images.is_complex():
             images = as_signal(images)[..., None, None]
         domain = self.settings.get("domain", (0, 1))

@@ -5,7 +5,6 @@ import math
 from collections.abc import Callable
 from dataclasses import astuple, replace
 
-import torch
 from torch import nn
 
 from lipsense import backends, training
@@ -36,7 +35,7 @@ def sensor_backend(
     name: str, sensors: int, psr_db: float, shape: tuple[int, ...], threat: Threat, preset: Preset
 ) -> backends.Backend:
     """A sensing backend for signals of unit power, whose budget is the jammer's at `psr_db`."""
-    eps = threat.budget(psr_db, torch.empty(1, *shape)).item()
+    eps = 10 ** (psr_db / 20) * threat.unit_radius(math.prod(shape) // 2)
     task = backends.Task(shape, sensors, threat.norm, eps, preset.sensors, None, 0, math.sqrt(0.5))
     return backends.create(name, task)
 
