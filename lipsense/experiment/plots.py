@@ -25,7 +25,10 @@ def _label(row: Row, varying: Sequence[str]) -> str:
 def radius_plots(results: Results, keys: Sequence[str] = KEYS) -> dict[str, bytes]:
     from matplotlib.figure import Figure
 
-    rows, groups = results.rows, grouped(results.rows, keys)
+    rows = results.rows
+    if "model" in rows[0] and len(grouped(rows, ["model"])) == 1:  # its radii do not depend on ε
+        keys = [key for key in keys if key != "eps"]
+    groups = grouped(rows, keys)
     samples = [np.concatenate([results.samples(row) for row in group]) for group in groups]
     curves = [np.sort(each["radius"] * each["clean"]) for each in samples]
     reach = max(*(np.quantile(curve, 0.99) for curve in curves), *(row["eps"] for row in rows))
@@ -33,11 +36,12 @@ def radius_plots(results: Results, keys: Sequence[str] = KEYS) -> dict[str, byte
     figure = Figure(figsize=(6.4, 4 + 0.1 * len(groups)), layout="constrained")
     axes = figure.subplots()
     grid = np.linspace(0, 1.05 * reach or 1, 600)[1:]
-    for (row, *_), radii, style in zip(groups, curves, itertools.cycle(["-", "--", ":"])):
+    for group, radii, style in zip(groups, curves, itertools.cycle(["-", "--", ":"])):
         accuracy = 100 * (1 - np.searchsorted(radii, grid) / len(radii))
-        (line,) = axes.plot(grid, accuracy, style, label=_label(row, varying))
-        at_eps = 100 * np.mean((radii >= row["eps"]) & (radii > 0))
-        axes.plot(row["eps"], at_eps, "o", color=line.get_color(), markersize=4)
+        (line,) = axes.plot(grid, accuracy, style, label=_label(group[0], varying))
+        for eps in {row["eps"] for row in group}:
+            at_eps = 100 * np.mean((radii >= eps) & (radii > 0))
+            axes.plot(eps, at_eps, "o", color=line.get_color(), markersize=4)
     axes.set(
         xlabel=f"{_SYMBOLS[rows[0]['norm']]} radius{_UNITS[rows[0].get('unit')]}",
         ylabel="certified accuracy (%)",
