@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from lipsense.backends.base import Backend, GoalAt, Recipe, Task
 from lipsense.backends.cnn import relu_network
-from lipsense.bounds.lirpa.certifiers import Relaxation, split_preprocessing
 from lipsense.bounds.lirpa.compat import auto_lirpa
+from lipsense.bounds.lirpa.relaxation import Relaxation, split_preprocessing
 
 _WARM_UP = 0.03  # the share of training that sees no perturbation
 
@@ -58,6 +58,7 @@ class _BoundTrained(Backend):
             example,
             task.norm,
             task.domain,
+            patches=task.input_shape[1] == task.input_shape[2],  # they confuse height and width
             equal_slopes=self.certifier == "cap",
         )
 

@@ -25,8 +25,9 @@ class Net(torch.nn.Module):
         return self.two(self.one(x).relu()).softmax(1)
 def wider():
     return Net(3)
-def curved():
-    return torch.nn.Sequential(torch.nn.Linear(3, 8), torch.nn.Tanh(), Net().two)
+def distances():
+    from lipsense.layers import LinfDistance
+    return torch.nn.Sequential(LinfDistance(3, 8), Net().two)
 """
 
 
@@ -156,8 +157,10 @@ def test_a_plain_module_under_lirpa_and_as_a_sensor(lirpa, tmp_path):
     (tmp_path / "r.mln").write_text("c = {0, 1}\nClass(c!)\nOdd\n2 Odd <=> Class(1)")
     main("certify", "own_models:wider", "--rules", tmp_path / "r.mln", *options, tmp_path / "b")
     assert [row["reasoning"] for row in rows_in(tmp_path / "b")] == [None, "lagrangian", "exact"]
-    torch.save(own_models.curved().state_dict(), tmp_path / "w.pt")
-    main("certify", "own_models:curved", "--weights", tmp_path / "w.pt", *options, tmp_path / "c")
+    torch.save(own_models.distances().state_dict(), tmp_path / "w.pt")
+    main(
+        "certify", "own_models:distances", "--weights", tmp_path / "w.pt", *options, tmp_path / "c"
+    )
     assert rows_in(tmp_path / "c")[0]["certifier"] == "interval"
 
 

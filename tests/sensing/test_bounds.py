@@ -116,10 +116,8 @@ def test_optimised_slopes_beat_crown_which_beats_equal_slopes(lirpa):
     assert cap + 1e-3 < crown < alpha - 1e-3
 
 
-def test_lirpa_refuses_an_l2_ball_that_it_would_forget(lirpa):
-    network = nn.Sequential(nn.ReLU(), nn.Linear(3, 2))
-    with pytest.raises(InputError, match="not ReLU"):
-        certify(network, torch.rand(2, 3), "l2", 1.0, certifier="ibp")
+def test_lirpa_keeps_an_l2_ball_before_an_activation(lirpa):
+    assert is_sound(nn.Sequential(nn.ReLU(), *make("relu")), "ibp", "l2", 1.0)
 
 
 def test_lirpa_refuses_distance_layers_by_name(lirpa):

@@ -1,177 +1,101 @@
-"""The certifiers that auto_LiRPA computes. Their bounds assume real arithmetic."""
-
-import contextlib
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+"""The certifiers that auto_LiRPA computes."""
 
 import torch
 from torch import Tensor, nn
 
-from lipsense import layers
 from lipsense.bounds.base import Certifier
-from lipsense.bounds.gain import leading_scaling
-from lipsense.bounds.interval import Interval, propagate
-from lipsense.bounds.lirpa.compat import auto_lirpa, quietly
+from lipsense.bounds.interval import Interval
+from lipsense.bounds.lirpa.cost import Cost, fits_patches
 from lipsense.bounds.lirpa.lowering import lower
+from lipsense.bounds.lirpa.relaxation import split_preprocessing
+from lipsense.bounds.lirpa.rigorous import Memo, Rigorous, chunk_values
 from lipsense.errors import InputError
 from lipsense.network import run
 from lipsense.specification import LogitBounds
-from lipsense.threat import NORMS, Domain, Units, enclosing_box
+
+_MAX_VALUES = 1 << 25  # of one sample, in all the blocks together
+_MAX_WORK, _MAX_GPU_WORK = 5e11, 5e13  # products in one bound of one sample
+_BATCH_WORK = 2e9  # past this a batch only wastes rows on neurons that most samples have stable
+_MAX_TUNED = 1 << 23  # coefficients that alpha-CROWN keeps for its gradient
 
 
-@contextlib.contextmanager
-def _working_in(dtype: torch.dtype) -> Iterator[None]:
-    before = torch.get_default_dtype()  # auto_LiRPA makes its own tensors in the default dtype
-    torch.set_default_dtype(dtype)
-    try:
-        with quietly():
-            yield
-    except (AssertionError, IndexError, NotImplementedError, RuntimeError) as error:
-        raise InputError(f"auto_LiRPA failed on this network: {error!r}") from error
-    finally:
-        torch.set_default_dtype(before)
-
-
-def _starts_linearly(layer: nn.Module) -> bool:
-    if isinstance(layer, layers.Residual):
-        return all(len(p) and _starts_linearly(p[0]) for p in (layer.branch, layer.shortcut))
-    return isinstance(layer, nn.Linear | nn.Conv2d)
-
-
-def split_preprocessing(network: nn.Sequential) -> tuple[nn.Sequential, nn.Sequential]:
-    """The leading scalings and reshapes, and the rest, which must start with a linear layer.
-
-    auto_LiRPA 0.3 forgets an l2 ball at any other first operation, and then certifies anything.
-    """
-    modules = list(network)
-    start = next(
-        (i for i, m in enumerate(modules) if not isinstance(m, layers.Affine | nn.Flatten)), None
-    )
-    if start is None or not _starts_linearly(modules[start]):
-        found = "nothing" if start is None else type(modules[start]).__name__
-        raise InputError(f"auto_LiRPA needs a Linear or Conv2d after any scaling, not {found}")
-    return nn.Sequential(*modules[:start]), nn.Sequential(*modules[start:])
-
-
-def _is_square(body: nn.Module, x: Tensor) -> bool:
-    """auto_LiRPA's quick "patches" mode confuses height and width, and is then unsound in l2."""
-    convolutions = [layer for layer in body.modules() if isinstance(layer, nn.Conv2d)]
-    pairs = [pair for c in convolutions for pair in (c.kernel_size, c.stride, c.padding)]
-    return all(len(set(pair)) <= 1 for pair in [x.shape[2:], *pairs])
-
-
-class Relaxation:
-    """auto_LiRPA's view of `body`, behind `preprocessing`. It shares the body's parameters."""
-
-    def __init__(
-        self,
-        preprocessing: nn.Sequential,
-        body: nn.Sequential,
-        example: Tensor,
-        norm: str,
-        domain: Domain,
-        units: Units = None,
-        *,
-        equal_slopes: bool = False,
-    ) -> None:
-        self.preprocessing, self.norm, self.domain = preprocessing, norm, domain
-        ones = torch.ones_like(example[0], dtype=torch.float64)
-        self.units = units
-        self.stretch = leading_scaling(preprocessing, ones if units is None else units)[1]
-        self.dtype, self.library = next(body.parameters()).dtype, auto_lirpa()
-        slopes = "same-slope" if equal_slopes else "adaptive"
-        options: dict[str, object] = {"relu": slopes, "activation_bound_option": slopes}
-        # With sparse slopes alpha-CROWN can fail, or start below CROWN.
-        options |= {"sparse_spec_alpha": False, "sparse_features_alpha": False}
-        pair = run(preprocessing, example[:1].contiguous()).to(self.dtype).repeat_interleave(2, 0)
-        plain = not any(isinstance(layer, layers.Residual) for layer in body)
-        options["conv_mode"] = "patches" if plain and _is_square(body, pair) else "matrix"
-        with _working_in(self.dtype):
-            self.graph = self.library.BoundedModule(body, pair, options, device=example.device)
-        self.graph.train()  # only a body in training has batch norm; a frozen one has no modes
-
-    def forward(self, x: Tensor) -> Tensor:
-        """The logits. In train mode this sets the batch norm statistics that `lower` then uses."""
-        with _working_in(self.dtype):
-            return self.graph(run(self.preprocessing, x.contiguous()).to(self.dtype))
-
-    def lower(self, x: Tensor, eps: Tensor, matrix: Tensor, method: str) -> Tensor:
-        """Lower bounds [batch, m] on matrix[b] . z. In l2 every sample gets the largest eps."""
-        return self._compute(x, eps, C=matrix.to(self.dtype).contiguous(), method=method)[0]
-
-    def planes(self, x: Tensor, eps: Tensor) -> tuple[Tensor, Tensor]:
-        """CROWN's planes under and over the logits, in raw units.
-
-        Slopes are [2, batch, logits, inputs], and offsets [2, batch, logits].
-        """
-        first, last = self.graph.input_name[0], self.graph.output_name[0]
-        wanted = {"return_A": True, "needed_A_dict": {last: [first]}, "bound_upper": True}
-        found = self._compute(x, eps, method="CROWN", **wanted)[2][last][first]
-        slopes = torch.stack([found["lA"], found["uA"]]).flatten(3)
-        shift, one = (run(self.preprocessing, x[:1] * 0 + v).flatten() for v in (0, 1))
-        offsets = torch.stack([found["lbias"], found["ubias"]]) + slopes @ shift.to(slopes)
-        return slopes * (one - shift), offsets
-
-    def _compute(self, x: Tensor, eps: Tensor, **options: object) -> Any:
-        x = x.contiguous()  # auto_LiRPA takes views, which fail on channels-last images
-        if self.norm == "linf":
-            box = enclosing_box(x, eps, self.domain, self.units)
-            low, high = propagate(self.preprocessing, *box)
-            extent = {"x_L": low.to(self.dtype), "x_U": high.to(self.dtype)}
-        else:
-            extent = {"eps": eps.max().item() * self.stretch}  # type: ignore[dict-item]
-        ball = self.library.PerturbationLpNorm(norm=NORMS[self.norm], **extent)
-        bounded = self.library.BoundedTensor(run(self.preprocessing, x).to(self.dtype), ball)
-        with _working_in(self.dtype):
-            return self.graph.compute_bounds(x=(bounded,), **{"bound_upper": False} | options)
-
-
-@dataclass
 class _Relaxed(LogitBounds):
-    certifier: "_Lirpa"
-    x: Tensor
-    eps: Tensor
-
-    def __post_init__(self) -> None:
-        rough = self.certifier.interval.bounds(self.x, self.eps)
-        self.sensors, self.magnitude = rough.sensors, rough.magnitude
+    def __init__(self, certifier: "_Lirpa", x: Tensor, eps: Tensor) -> None:
+        rough, size = certifier.interval.bounds(x, eps), certifier.batch_size
+        self.certifier, self.sensors, self.magnitude = certifier, rough.sensors, rough.magnitude
+        self.batches = [
+            (Memo(), *part) for part in zip(x.split(size), eps.split(size), strict=True)
+        ]
 
     def lower(self, matrix: Tensor) -> Tensor:
-        method, batched = self.certifier.method, matrix.expand(len(self.x), -1, -1)
-        least = matrix.new_full(batched.shape[:2], torch.nan)
-        shared = self.eps if self.certifier.norm == "l2" else torch.zeros_like(self.eps)
-        for rows in shared == shared.unique()[:, None]:  # one call takes one l2 budget
-            with torch.set_grad_enabled(method == AlphaCrown.method):
-                part = self.x[rows], self.eps[rows], batched[rows]
-                least[rows] = self.certifier.relaxation.lower(*part, method).detach()
-        # No proof of the rounding, but enough that a tie is never certified.
-        return least - (1 + self.magnitude[:, None]) * matrix.abs().sum(1) * 2.0**-44
+        if not len(matrix) or not len(self.magnitude):
+            return matrix.new_zeros(len(self.magnitude), len(matrix))
+        chunks = matrix.split(self.certifier.rows)
+        least = torch.cat(
+            [
+                torch.cat([self.certifier.lower(*batch, rows) for rows in chunks], 1)
+                for batch in self.batches
+            ]
+        )
+        return least.where(least.isfinite(), -torch.inf)
 
 
 class _Lirpa(Certifier):
     method: str
     equal_slopes = False
-    batch_size = 50
     search_steps = 0
 
     def set_up(self, example: Tensor) -> None:
-        network, threat = self.network, (self.norm, self.domain, self.units)
-        preprocessing, body = split_preprocessing(network)
-        body = lower(body, run(preprocessing, example))
-        self.relaxation = Relaxation(
-            preprocessing, body, example, *threat, equal_slopes=self.equal_slopes
+        threat = self.norm, self.domain, self.units
+        preprocessing, body = split_preprocessing(self.network)
+        empty = run(preprocessing, example[:1])[:0].double()
+        body = lower(body, empty, len(preprocessing))
+        self.has_slopes = any(isinstance(block, nn.ReLU) for block in body.modules())
+        cost = Cost(body, empty, patches=False)
+        tuned = isinstance(self, AlphaCrown) and cost.hidden_values <= _MAX_TUNED
+        patches = not tuned and fits_patches(body, empty)
+        cost = Cost(body, empty, patches) if patches else cost
+        self._plan(cost, example, tuned)
+        self.relaxation = Rigorous(
+            preprocessing,
+            body,
+            example,
+            *threat,
+            cost=cost,
+            patches=patches,
+            tune_hidden=tuned,
+            equal_slopes=self.equal_slopes,
         )
-        self.interval = Interval(network, example, *threat)
-        if self.norm == "l2":  # auto_LiRPA takes one l2 budget for a whole batch
+        self.interval = Interval(self.network, example, *threat)
+        if self.norm == "l2":
             self.search_steps = 0
+
+    def _plan(self, cost: Cost, example: Tensor, tuned: bool) -> None:
+        """Sets how many samples and specification rows go into one pass, or refuses the network."""
+        work = 0 if "IBP" in self.method else cost.work
+        limit = _MAX_WORK if example.is_cpu else _MAX_GPU_WORK
+        if cost.values > _MAX_VALUES:
+            raise InputError(f"one sample takes {cost.values:,} values, past {_MAX_VALUES:,}")
+        if work > limit:
+            raise InputError(f"one bound takes {work:.0e} products a sample, past {limit:.0e}")
+        room = chunk_values(example) * 2 // cost.values
+        samples = room if self.method == "IBP" else room // 10
+        if tuned:
+            samples = min(samples, int(_MAX_TUNED // (cost.hidden_values + 1)))
+        if example.is_cpu:
+            samples = min(samples, int(_BATCH_WORK // (work + 1)))
+        self.batch_size = max(1, min(samples, Certifier.batch_size))
+        self.rows = max(10 if self.method == "IBP" else 1, room // self.batch_size)
 
     def bounds(self, prepared: Tensor, eps: Tensor) -> LogitBounds:
         return _Relaxed(self, prepared, eps)
 
+    def lower(self, memo: Memo, x: Tensor, eps: Tensor, matrix: Tensor) -> Tensor:
+        return self.relaxation.lower_given(memo, x, eps, matrix.expand(len(x), -1, -1), self.method)
+
 
 class Ibp(_Lirpa):
-    method, batch_size, search_steps = "IBP", 250, 8
+    method, search_steps = "IBP", 8
 
 
 class CrownIbp(_Lirpa):
@@ -189,4 +113,13 @@ class Cap(_Lirpa):
 
 
 class AlphaCrown(_Lirpa):
-    method, batch_size = "CROWN-Optimized", 10
+    """CROWN, and then gradient ascent on the slope under each ReLU (Xu et al., 2021)."""
+
+    method = "CROWN"
+
+    def lower(self, memo: Memo, x: Tensor, eps: Tensor, matrix: Tensor) -> Tensor:
+        start = super().lower(memo, x, eps, matrix)
+        if not self.has_slopes:
+            return start
+        batched = matrix.expand(len(x), -1, -1)
+        return start.fmax(self.relaxation.lower_given(memo, x, eps, batched, "CROWN-Optimized"))

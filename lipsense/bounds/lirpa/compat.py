@@ -40,7 +40,8 @@ def _free_the_slopes(relu: Any) -> None:
     mask = relu._relu_mask_alpha
 
     def masked(lower: Any, upper: Any, one: Any, other: Any, *args: Any, **named: Any) -> Any:
-        inside = (None if slope is None else slope * (1 - 2e-9) + 1e-9 for slope in (one, other))
+        # The slopes are float32, in which 1 - 2e-9 is 1.
+        inside = (None if s is None else s.double() * (1 - 2e-9) + 1e-9 for s in (one, other))
         return mask(lower, upper, *inside, *args, **named)
 
     relu._relu_mask_alpha = staticmethod(masked)
@@ -52,6 +53,30 @@ def quietly() -> Iterator[None]:
     with warnings.catch_warnings(record=True), contextlib.redirect_stdout(io.StringIO()):
         warnings.simplefilter("ignore")
         yield
+
+
+@contextlib.contextmanager
+def working_in(dtype: torch.dtype) -> Iterator[None]:
+    """Surrounds each call of auto_LiRPA, which makes its own tensors in the default dtype."""
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
+        with quietly():
+            yield
+    except torch.OutOfMemoryError:
+        raise
+    except (AssertionError, IndexError, NotImplementedError, RuntimeError) as error:
+        if any(words in str(error) for words in ("allocate memory", "out of memory", "bad_alloc")):
+            raise MemoryError("out of memory while bounding the network") from error
+        raise InputError(f"auto_LiRPA failed on this network: {error!r}") from error
+    finally:
+        torch.set_default_dtype(before)
+
+
+def backward_from(graph: Any, node: Any, rows: Any, index: Any) -> Any:
+    """CROWN's bounds on the neurons `index` of a node. The releases order the first two apart."""
+    first = (rows, node) if auto_lirpa().__version__ == "0.3" else (node, rows)
+    return graph.backward_general(*first, unstable_idx=index)[:2]
 
 
 @functools.cache
