@@ -1,4 +1,4 @@
-"""Two steps of training a ReLU network on boxes. No certificate relies on them."""
+"""Fused steps for training a ReLU network on interval bounds. No certificate relies on them."""
 
 from collections.abc import Callable
 

@@ -27,7 +27,7 @@ class Assignments:
         return frozenset(self.place[atom][0] for atom in rule.formula.atoms)
 
     def spend(self, rows: int, rules: Sequence[Rule]) -> None:
-        """Call it before evaluating the rules on that many rows."""
+        """Counts the work of evaluating the rules on that many rows, and refuses past MAX_WORK."""
         self._spent += rows * sum(rule.formula.size for rule in rules)
         if self._spent > MAX_WORK:
             raise InputError(
@@ -36,7 +36,7 @@ class Assignments:
             )
 
     def reader(self, variables: Sequence[int], rows: Rows) -> Callable[[int], Truth]:
-        """An atom's truth in each row. It is unknown if its variable has no column."""
+        """A function from an atom to its truth in each row: unknown if it has no column."""
         columns = dict(zip(variables, rows.T, strict=True))
 
         @functools.lru_cache(256)

@@ -1,4 +1,4 @@
-"""Chooses, for each odds, between the whole tree and the one table that messages leave."""
+"""Bounds each log-odds on the full junction tree, or on one clique with interval messages."""
 
 import functools
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from lipsense.reasoning.odds import Method, Odds
 from lipsense.reasoning.propagation import MAX_STATES, Event, Propagation
 from lipsense.reasoning.tree import JunctionTree, as_array
 
-# In table rows visited for one sample.
+# Costs count the table rows that are visited for one sample.
 AFFORDABLE_COST = 1 << 17
 MAX_EXACT_COST = 1 << 28
 _WHOLE_TREE_COST = 1 << 16  # in one Lagrangian step of every odds
@@ -21,20 +21,22 @@ Pair = tuple[Event, Event]
 
 
 class Bounder:
-    """Bounds the log odds of pairs of events. Each event must be possible, and in doubt or true."""
+    """Bounds log(P(a) / P(b)) for pairs of events (a, b). The hard rules must allow each event."""
 
-    def __init__(self, tree: JunctionTree, sensors: Sequence[int], hard: bool = False) -> None:
-        self.tree, self.hard = tree, hard
+    def __init__(
+        self, tree: JunctionTree, sensors: Sequence[int], max_product: bool = False
+    ) -> None:
+        self.tree, self.max_product = tree, max_product
         self._sensed = np.zeros(len(tree.owner), bool)
         self._sensed[list(sensors)] = True
         self._local: dict[Pair, Odds | None] = {}
 
     @functools.cached_property
     def _propagation(self) -> Propagation:
-        return Propagation(self.tree, self._sensed, self.hard)
+        return Propagation(self.tree, self._sensed, self.max_product)
 
     def exact_cost(self, pairs: Sequence[Pair]) -> int:
-        """Counts only until it passes the limit."""
+        """The table rows that exact bounds visit for one sample. Counting stops past the limit."""
         local = self._locals(pairs) if self._propagation.lossless else [None] * len(pairs)
         cost = 0
         if any(local):
@@ -52,8 +54,8 @@ class Bounder:
     def lower_bounds(
         self, pairs: Sequence[Pair], lower: Tensor, upper: Tensor, method: Method
     ) -> Tensor:
-        """[batch, pairs], from a box [batch, atoms]."""
-        exact, spreader, tree = method.name == "exact", self._propagation, self.tree
+        """Lower bounds [batch, pairs] on the log-odds, over a box of logits [batch, atoms]."""
+        exact, propagation, tree = method.name == "exact", self._propagation, self.tree
         if exact and self.exact_cost(pairs) > MAX_EXACT_COST:
             raise InputError(
                 f"exact bounds would visit more than {MAX_EXACT_COST} table rows a sample; "
@@ -61,14 +63,14 @@ class Bounder:
             )
         extra = (0, 0), (0, len(tree.owner) - tree.atoms)
         low, high = (np.pad(as_array(end), extra) for end in (lower, upper))
-        local = self._locals(pairs) if spreader.lossless or not exact else [None] * len(pairs)
-        shared = spreader.spread(low, high, method) if any(local) else (low, high)
+        local = self._locals(pairs) if propagation.lossless or not exact else [None] * len(pairs)
+        shared = propagation.propagate(low, high, method) if any(local) else (low, high)
         cheap = len(tree.tables) > 1 and len(pairs) * tree.rows <= _WHOLE_TREE_COST
-        also_whole = not exact and (cheap or (method.branches and not spreader.lossless))
+        also_whole = not exact and (cheap or (method.branches and not propagation.lossless))
         found = np.full((len(pairs), len(low)), -np.inf)
         for best, pair, odds in zip(found, pairs, local, strict=True):
             if odds:
-                columns = spreader.columns(pair[0][0])
+                columns = propagation.columns(pair[0][0])
                 best[:] = odds.lower_bound(shared[0][:, columns], shared[1][:, columns], method)
             if also_whole or not odds:
                 np.maximum(best, self._whole(pair).lower_bound(low, high, method), out=best)
@@ -83,4 +85,4 @@ class Bounder:
     def _whole(self, pair: Pair) -> Odds:
         tree = self.tree
         a, b = (tree.given(*event) for event in pair)
-        return Odds(tree.circuit, tree.owner, tree.span, self.hard, a, b, self._sensed)
+        return Odds(tree.circuit, tree.owner, tree.span, self.max_product, a, b, self._sensed)

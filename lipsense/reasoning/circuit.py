@@ -1,7 +1,8 @@
 """Variable elimination as a circuit.
 
 `value` holds the inputs, then the nodes. A row's score is its own plus the values that it lists.
-A node is the log-sum-exp of its rows or, if `hard`, their maximum. The last node is the root.
+A node is the log-sum-exp of its rows or, if `max_product`, their maximum. The last node is
+the root.
 """
 
 import functools
@@ -38,7 +39,10 @@ def _kernel(name: str) -> Callable[..., Any]:
 
 
 def over_samples(name: str, work: int, fixed: tuple, *batched: Array) -> list[Any]:
-    """Calls the kernel "module:function", on torch's threads if `work` rows a sample repay them."""
+    """Calls the Numba function "module:function" on a batch, and returns each part's result.
+
+    The batch is split over torch's threads if `work`, the rows visited for one sample, is large.
+    """
     kernel = _kernel(name)
     threads = min(torch.get_num_threads(), len(batched[0]))
     if threads < 2 or work * len(batched[0]) < _WORTH_THREADS:

@@ -8,7 +8,7 @@ from scipy import sparse
 
 from lipsense.errors import InputError
 from lipsense.reasoning.assignments import Assignments, Rows
-from lipsense.reasoning.elimination import Bag, bags_of, eliminate
+from lipsense.reasoning.elimination import Clique, cliques_of, eliminate
 from lipsense.reasoning.formula import TRUE, Program, Rule
 from lipsense.reasoning.tree import JunctionTree, Table
 
@@ -33,16 +33,17 @@ class _Compiler:
             "give more evidence, or make a predicate closed-world"
         )
 
-    def one_table(self) -> dict[Bag, tuple[Layout, list[Rule]]] | None:
+    def one_table(self) -> dict[Clique, tuple[Layout, list[Rule]]] | None:
         sizes = self.space.sizes
         limit, everything = max([FEW_WORLDS, *sizes]), frozenset(range(len(sizes)))
         layout = len(sizes) <= MAX_TIED and self.space.allowed(
             everything, self.hard, limit, MAX_CELLS
         )
-        return {Bag(sorted(everything)): (layout, self.program.rules)} if layout else None
+        return {Clique(sorted(everything)): (layout, self.program.rules)} if layout else None
 
     def steps(self) -> list[tuple[int, frozenset[int]]]:
-        """Variables in no hard rule give a floor on the cost, so most refusals need no table."""
+        """The elimination order. Rules that are too costly are mostly refused here, before any
+        table is built, because variables in no hard rule give a lower bound on a table's size."""
         sizes, steps = self.space.sizes, []
         pruned = frozenset().union(*map(self.space.scope, self.hard))
 
@@ -59,29 +60,32 @@ class _Compiler:
             steps.append((variable, neighbours))
         floors = {
             tied: math.prod(sizes[v] for v in tied - pruned) * len(tied)
-            for tied in (bag.variables for bag in bags_of(steps))
+            for tied in (clique.variables for clique in cliques_of(steps))
         }
         if sum(floors.values()) > MAX_CELLS:
             raise self.refusal(max(floors, key=floors.__getitem__))
         return steps
 
-    def many_tables(self) -> dict[Bag, tuple[Layout, list[Rule]]]:
+    def many_tables(self) -> dict[Clique, tuple[Layout, list[Rule]]]:
         steps = self.steps()
         turn = {variable: index for index, (variable, _) in enumerate(steps)}
         first: dict[int, list[tuple[Rule, frozenset[int]]]] = {variable: [] for variable in turn}
         for rule, scope in zip(self.program.rules, self.scopes, strict=True):
             first[min(scope, key=turn.__getitem__)].append((rule, scope))
         found, room = {}, MAX_CELLS
-        for bag in bags_of(steps):
-            tied = bag.variables
+        for clique in cliques_of(steps):
+            tied = clique.variables
             hard = [r for v in tied for r, scope in first[v] if r.weight is None and scope <= tied]
             layout = self.space.allowed(tied, hard, room, room)
             if (
                 layout is None
-                or (room := room - len(layout[1]) * (len(tied) + len(bag.children))) < 0
+                or (room := room - len(layout[1]) * (len(tied) + len(clique.children))) < 0
             ):
                 raise self.refusal(tied)
-            found[bag] = layout, [rule for variable in bag.owned for rule, _ in first[variable]]
+            found[clique] = (
+                layout,
+                [rule for variable in clique.owned for rule, _ in first[variable]],
+            )
         return found
 
     def counts(self, layout: Layout, rules: list[Rule]) -> sparse.csr_array:
@@ -104,7 +108,7 @@ class _Compiler:
 
 
 def _keys(shared: frozenset[int], *layouts: Layout) -> list[np.ndarray]:
-    """Numbers the joint states of `shared`, alike in a table and in its parent."""
+    """Each row's index among the joint states of `shared`, for a table and for its parent."""
     parts = [rows[:, [order.index(v) for v in sorted(shared)]] for order, rows in layouts]
     joint = np.pad(np.concatenate(parts), ((0, 0), (0, 1)))  # there may be no such variable
     numbers = np.unique(joint, axis=0, return_inverse=True)[1].reshape(-1)
@@ -122,18 +126,18 @@ def compile_tree(program: Program, source: str) -> JunctionTree:
         owner[inputs] = number
     known = states[len(program.variables) :]
     fixed = [each[int(not v)] for each, v in zip(known, program.known.values(), strict=True)]
-    parents = {child: bag for bag in plan for child in bag.children}
-    tables, upward, slot = [], dict[Bag, np.ndarray](), len(owner)
-    for bag, ((order, rows), rules) in plan.items():
-        columns = [states[variable][rows[:, order.index(variable)]] for variable in bag.owned]
-        columns += [upward[child] for child in bag.children]
-        if bag in parents:
-            keys, theirs = _keys(bag.shared, (order, rows), plan[parents[bag]][0])
+    parents = {child: clique for clique in plan for child in clique.children}
+    tables, upward, slot = [], dict[Clique, np.ndarray](), len(owner)
+    for clique, ((order, rows), rules) in plan.items():
+        columns = [states[variable][rows[:, order.index(variable)]] for variable in clique.owned]
+        columns += [upward[child] for child in clique.children]
+        if clique in parents:
+            keys, theirs = _keys(clique.shared, (order, rows), plan[parents[clique]][0])
         else:
             keys = theirs = np.zeros(len(rows), int)
             columns += [np.full(len(rows), state) for state in fixed]
         count = 1 + max(keys.max(initial=0), theirs.max(initial=0))
-        upward[bag], by_key = slot + theirs, keys.argsort(kind="stable")
+        upward[clique], by_key = slot + theirs, keys.argsort(kind="stable")
         terms, counts = np.column_stack(columns), compiler.counts((order, rows), rules)
         slots = range(slot, slot := slot + count)
         tables.append(Table(slots, slots.start + keys[by_key], terms[by_key], counts[by_key]))

@@ -65,7 +65,7 @@ class Reasoner:
         if interface and interface.mask and not 0 < len(kb.sensors) <= MAX_MASKED_SENSORS:
             raise InputError(f"masking can be certified for 1 to {MAX_MASKED_SENSORS} sensors")
         self.kb, self.class_atoms = kb, [kb.atoms[number] for number in self._numbers]
-        self.decision, self.interface, self._hard = decision, interface, decision == "world"
+        self.decision, self.interface, self._max_product = decision, interface, decision == "world"
         self.worlds = [kb.tree.given(number, True) for number in self._numbers]
         settled = np.stack([kb.tree.settled(worlds) for worlds in self.worlds])
         for atom, number, row in zip(self.class_atoms, self._numbers, settled, strict=True):
@@ -75,7 +75,7 @@ class Reasoner:
         self.linear = bool(settled[:, kb.columns].all())
         self._codes = torch.from_numpy(settled[:, kb.columns] > 0).double()
         self._priors = self._totals(self._codes.new_zeros(1, len(kb.sensors)))[0]
-        self._bounder = Bounder(kb.tree, kb.columns, self._hard)
+        self._bounder = Bounder(kb.tree, kb.columns, self._max_product)
         exhaustive = not kb.tree.possible(
             ~np.isin(np.arange(len(kb.tree.owner)), self._numbers)
         ).any()
@@ -125,7 +125,10 @@ class Reasoner:
             slopes = self._codes.to(device).expand(len(logits), -1, -1)
             return slopes, priors.to(device).expand(len(logits), -1)
         z = self.kb.spread(logits.detach().cpu())  # one copy from a GPU serves every class
-        found = (tree.infer(z, worlds, weights=weights, hard=self._hard) for worlds in self.worlds)
+        found = (
+            tree.infer(z, worlds, weights=weights, max_product=self._max_product)
+            for worlds in self.worlds
+        )
         values, slopes = (torch.stack(parts, 1) for parts in zip(*found, strict=True))
         offsets = values - (slopes * z[:, None]).sum(2)
         return slopes[:, :, self.kb.columns].to(device), offsets.to(device)
@@ -136,7 +139,7 @@ class Reasoner:
         size = bounds.magnitude[:, None]
         usable = size <= _MAX_MAGNITUDE
 
-        def tame() -> list[Tensor]:
+        def usable_box() -> list[Tensor]:
             return [end.where(usable, 0) for end in bounds.box()]
 
         if not self.interface:
@@ -145,9 +148,9 @@ class Reasoner:
                     "one unbounded logit can outvote all others, so certifying against faulty "
                     "sensors needs an Interface; see Classifier.with_interface"
                 )
-            margins = self._margins(bounds if self.linear else Box(*tame()), y, method)
+            margins = self._margins(bounds if self.linear else Box(*usable_box()), y, method)
         else:
-            lower, upper = map(self.interface.readings, tame())
+            lower, upper = map(self.interface.readings, usable_box())
             size, limit = size.new_tensor(self.interface.limit), self.interface.limit
             faults, others = min(int(faults), len(self.kb.sensors)), self._others(y)
             if self.interface.mask:
@@ -163,7 +166,10 @@ class Reasoner:
 
     def _totals(self, logits: Tensor, weights: Tensor | None = None) -> Tensor:
         z, tree = self.kb.spread(logits.cpu()), self.kb.tree
-        parts = [tree.total(z, worlds, weights=weights, hard=self._hard) for worlds in self.worlds]
+        parts = [
+            tree.total(z, worlds, weights=weights, max_product=self._max_product)
+            for worlds in self.worlds
+        ]
         return torch.stack(parts, 1).to(logits.device)
 
     def _scores(self, evidence: Tensor) -> Tensor:
@@ -172,7 +178,7 @@ class Reasoner:
             joint = evidence.double() @ self._codes.to(on).T + self._priors.to(on)
         else:
             joint = self._totals(evidence)
-        if self.partitions and not self._hard:
+        if self.partitions and not self._max_product:
             return joint - joint.logsumexp(1, keepdim=True)
         return joint - self.kb.tree.total(self.kb.spread(evidence))[:, None]
 

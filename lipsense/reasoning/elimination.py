@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 
 
 @dataclass(eq=False)
-class Bag:
-    """A table's variables: those summed out in it, and those it shares with its parent."""
+class Clique:
+    """A junction tree's node. `owned` variables are summed out in it; `shared` is its separator."""
 
     owned: list[int]
     shared: frozenset[int] = frozenset()
-    children: list["Bag"] = field(default_factory=list)
+    children: list["Clique"] = field(default_factory=list)
 
     @property
     def variables(self) -> frozenset[int]:
@@ -22,7 +22,7 @@ class Bag:
 def eliminate(
     sizes: Sequence[int], scopes: Iterable[frozenset[int]]
 ) -> Iterator[tuple[int, frozenset[int]]]:
-    """Each variable with its remaining neighbours, smallest table first.
+    """Yields each variable with its remaining neighbours, in greedy min-weight elimination order.
 
     A step is yielded before it links those neighbours, so the caller can stop at a large one.
     """
@@ -53,17 +53,17 @@ def eliminate(
             heapq.heappush(heap, (load[other], other))
 
 
-def bags_of(steps: Sequence[tuple[int, frozenset[int]]]) -> list[Bag]:
-    """A tree of maximal bags, children first. The last has no variables, and joins the others."""
+def cliques_of(steps: Sequence[tuple[int, frozenset[int]]]) -> list[Clique]:
+    """The junction tree's maximal cliques, children first. The root, last, has no variables."""
     turn = {variable: index for index, (variable, _) in enumerate(steps)}
-    waiting: dict[int | None, list[Bag]] = {}
-    ordered: dict[Bag, None] = {}
+    waiting: dict[int | None, list[Clique]] = {}
+    ordered: dict[Clique, None] = {}
     for variable, neighbours in steps:
         children = waiting.pop(variable, [])
-        bag = next((c for c in children if len(c.shared) > len(neighbours)), None) or Bag([])
-        bag.owned.append(variable)
-        bag.shared = neighbours
-        bag.children += [child for child in children if child is not bag]
-        ordered[bag] = ordered.pop(bag, None)
-        waiting.setdefault(min(neighbours, key=turn.__getitem__, default=None), []).append(bag)
-    return [*ordered, Bag([], children=waiting.get(None, []))]
+        clique = next((c for c in children if len(c.shared) > len(neighbours)), None) or Clique([])
+        clique.owned.append(variable)
+        clique.shared = neighbours
+        clique.children += [child for child in children if child is not clique]
+        ordered[clique] = ordered.pop(clique, None)
+        waiting.setdefault(min(neighbours, key=turn.__getitem__, default=None), []).append(clique)
+    return [*ordered, Clique([], children=waiting.get(None, []))]

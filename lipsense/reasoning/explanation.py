@@ -25,7 +25,9 @@ def deciding_rules(
     won, lost = (torch.zeros_like(z) for _ in range(2))
     for worlds, classes in (won, winners.cpu()), (lost, rivals.cpu()):
         for y in classes.unique().tolist():
-            worlds[classes == y] = kb.tree.infer(z[classes == y], reasoner.worlds[y], hard=True)[1]
+            worlds[classes == y] = kb.tree.infer(
+                z[classes == y], reasoner.worlds[y], max_product=True
+            )[1]
     class_atoms = [kb.index(atom) for atom in reasoner.class_atoms]
     swapped, evidence = won.clone(), (z * (won - lost)).numpy()
     swapped[:, class_atoms], evidence[:, class_atoms] = lost[:, class_atoms], 0

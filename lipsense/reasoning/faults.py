@@ -1,4 +1,4 @@
-"""Class margins that hold while some sensors give any reading that an interface lets through."""
+"""Lower bounds on class margins when up to k sensors give arbitrary clipped readings."""
 
 import itertools
 import math
@@ -21,7 +21,10 @@ def faulty_margins(
     limit: float,
     faults: int,
 ) -> Tensor:
-    """`honest` bounds the margins over a box. Linear ones have `slopes` [rivals, sensors]."""
+    """The least margins [batch, rivals] when any `faults` sensors range over ±`limit`.
+
+    `honest` bounds the margins over a box. Linear ones have `slopes` [rivals, sensors].
+    """
     if slopes is not None:  # for each rival, the faults fall where they add most to its gain
         slopes = slopes.to(lower.device)
         room = torch.where(slopes > 0, lower[:, None] + limit, limit - upper[:, None])

@@ -1,4 +1,4 @@
-"""What the rules are told of each sensor, and the paper's defence against attacked sensors."""
+"""Clipping, thresholding and masking of sensor logits: the paper's defence against attacks."""
 
 import math
 from dataclasses import dataclass
@@ -39,7 +39,7 @@ class Interface:
             )
 
     def readings(self, logits: Tensor) -> Tensor:
-        """Rises with each logit. A Boolean reading lends an attack the logit's gradient."""
+        """Clipped or thresholded logits, monotone in each. A threshold passes gradients through."""
         logits = logits.double()
         if self.threshold is None:
             return logits.clamp(-self.limit, self.limit)
@@ -60,7 +60,7 @@ class Interface:
         return log_joint < (math.log(self.floor) if self.floor else -math.inf)
 
     def outcomes(self, kb: KnowledgeBase, readings: Tensor) -> tuple[Tensor, Tensor]:
-        """Every evidence that masking could make of these readings, and the row that it is for.
+        """Every result that masking could give for these readings, and the row that each is for.
 
         Rounding could break a near tie either way, so both ways count.
         """
@@ -74,7 +74,7 @@ class Interface:
 
 def _agreement(kb: KnowledgeBase, readings: Tensor) -> tuple[Tensor, Tensor]:
     """The log probability that a world drawn from the rules and a draw from each sensor all agree,
-    and what its gradient says that each sensor takes from it."""
+    and how much each sensor lowers it, to first order."""
     total, marginals = kb.tree.infer(kb.spread(readings))
     prior = kb.tree.total(kb.spread(readings.new_zeros(1, len(kb.sensors))))
     gradient = marginals[:, kb.columns] - readings.sigmoid()

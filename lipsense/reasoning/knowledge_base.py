@@ -119,7 +119,7 @@ class KnowledgeBase:
 
     def most_probable(self, logits: Tensor | None = None) -> Tensor:
         """Boolean [batch, atoms]: the world with the highest score."""
-        return self.tree.infer(self._checked(logits).detach(), hard=True)[1].bool()
+        return self.tree.infer(self._checked(logits).detach(), max_product=True)[1].bool()
 
     def log_likelihood(
         self, observed: Tensor, logits: Tensor | None = None, *, weights: Tensor | None = None
@@ -182,8 +182,8 @@ class KnowledgeBase:
         if len(world) != len(lower):
             raise InputError(f"there are {len(world)} worlds and {len(lower)} boxes")
         corner = lower.where(world, upper)
-        top, best = self.tree.infer(corner, hard=True)
-        behind = self.tree.total(corner, self.tree.agreeing(world), hard=True) - top
+        top, best = self.tree.infer(corner, max_product=True)
+        behind = self.tree.total(corner, self.tree.agreeing(world), max_product=True) - top
         lead = self.tree.lead(corner).clamp_max(1e300)  # the rules may allow just one world
         return lead.where((best == world).all(1), behind) - slack
 

@@ -1,7 +1,7 @@
 """Lower bounds on the log odds F_A(z) - F_B(z) of two sets of worlds, over a box of logits.
 
-F is a log partition function or, if `hard`, the best score. Bounds on marginals and on class
-margins both reduce to this.
+F is a log partition function or, if `max_product`, the best score. Bounds on marginals and on
+class margins both reduce to this.
 """
 
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ MAX_BRANCHES = 1 << 15
 
 @dataclass(frozen=True)
 class Method:
-    """`branches` lets a Lagrangian bound split on that many sensors' ends."""
+    """How to bound a log-odds. A Lagrangian bound may take `branches` branch-and-bound steps."""
 
     name: str
     branches: int = 0
@@ -36,12 +36,16 @@ class Method:
 
 @dataclass(frozen=True)
 class Odds:
-    """`a`, `b` and `sensed` are Boolean over the inputs. `span` is at least the rules' score."""
+    """The log-odds of the worlds that use only the inputs in `a`, against those for `b`.
+
+    `a`, `b` and `sensed` are Boolean masks over the circuit's inputs; `sensed` marks those that
+    depend on a sensor. `span` bounds the size of the rules' score, for rounding allowances.
+    """
 
     circuit: Circuit
     owner: Array
     span: float
-    hard: bool
+    max_product: bool
     a: Array
     b: Array
     sensed: Array
@@ -68,7 +72,7 @@ class Odds:
         widths = (upper - lower) * (self._direction == 0)
         box = np.where(self._direction < 0, upper, lower), upper
         ends = [np.ascontiguousarray(end) for end in box]
-        fixed = self.circuit, self.hard, *np.where([self.a, self.b], 0, -np.inf), free
+        fixed = self.circuit, self.max_product, *np.where([self.a, self.b], 0, -np.inf), free
         if method.name == "exact" or not len(free):
             over_samples("odds_kernels:corners", self.exact_cost, fixed, *ends, out)
         else:

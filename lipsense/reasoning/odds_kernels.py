@@ -16,7 +16,14 @@ STEPS = 50
 
 @compiled
 def corners(
-    c: Circuit, hard: bool, a: Array, b: Array, free: Array, lower: Array, upper: Array, out: Array
+    c: Circuit,
+    max_product: bool,
+    a: Array,
+    b: Array,
+    free: Array,
+    lower: Array,
+    upper: Array,
+    out: Array,
 ) -> None:
     """The odds are monotone in each input, so their least value is at a corner."""
     size, share = len(a) + len(c.first) - 1, np.empty(len(c.score))
@@ -31,13 +38,15 @@ def corners(
                 index = free[bit]
                 end = upper[sample, index] if corner >> bit & 1 else lower[sample, index]
                 ours[index], theirs[index] = end + a[index], end + b[index]
-            least = min(least, collect(c, hard, ours, share) - collect(c, hard, theirs, share))
+            least = min(
+                least, collect(c, max_product, ours, share) - collect(c, max_product, theirs, share)
+            )
         out[sample] = least
 
 
 @compiled
 def _relaxed(
-    c: Circuit, hard: bool, a: Array, b: Array, free: Array, work: Array, share: Array
+    c: Circuit, max_product: bool, a: Array, b: Array, free: Array, work: Array, share: Array
 ) -> tuple[float, int]:
     """min (F_A - m.z) - max (F_B - m.z), with one multiplier m = grad F_A(t) for both terms.
 
@@ -60,13 +69,13 @@ def _relaxed(
             value[index] = trial[index] + a[index]
         if step and moved < 1e-4:
             break
-        bound = collect(c, hard, value, share)
+        bound = collect(c, max_product, value, share)
         distribute(c, share, m)
         for index in range(len(a)):
             m[index] = min(m[index], 1.0)
             bound += m[index] * (low[index] - trial[index])
             value[index] = low[index] + (1 - m[index]) * width[index] + b[index]
-        bound -= collect(c, hard, value, share)
+        bound -= collect(c, max_product, value, share)
         if not bound > best:
             rate /= 2
             continue
@@ -84,7 +93,7 @@ def _relaxed(
 @compiled
 def lagrangian(
     c: Circuit,
-    hard: bool,
+    max_product: bool,
     a: Array,
     b: Array,
     free: Array,
@@ -118,7 +127,7 @@ def lagrangian(
                     low, high = lower[sample, free[place]], upper[sample, free[place]]
                     work[0, free[place]] = high if faces[part, place] > 0 else low
                     work[1, free[place]] = 0.0 if faces[part, place] else high - low
-                bound, splits[part] = _relaxed(c, hard, a, b, free, work, share)
+                bound, splits[part] = _relaxed(c, max_product, a, b, free, work, share)
                 bounds[part] = max(bounds[part], bound)
             for part in range(newest + 1):
                 if bounds[part] < bounds[lowest]:

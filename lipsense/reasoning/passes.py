@@ -11,8 +11,8 @@ compiled = compiler(__file__, nogil=True)  # odds_kernels.py compiles these pass
 
 
 @compiled
-def collect(c: Circuit, hard: bool, value: Array, share: Array) -> float:
-    """Fills in the nodes' values, and each row's share of its node. Returns the root's value."""
+def collect(c: Circuit, max_product: bool, value: Array, share: Array) -> float:
+    """The upward pass: fills in node values and each row's softmax share. Returns the root."""
     first, start, terms, score = c
     inputs = len(value) - len(first) + 1
     for node in range(len(first) - 1):
@@ -28,7 +28,7 @@ def collect(c: Circuit, hard: bool, value: Array, share: Array) -> float:
         for row in range(first[node], first[node + 1]):
             if row == best:
                 share[row] = 1.0
-            elif hard or share[row] == -math.inf:
+            elif max_product or share[row] == -math.inf:
                 share[row] = 0.0
             else:
                 share[row] = math.exp(share[row] - top)
@@ -43,7 +43,7 @@ def collect(c: Circuit, hard: bool, value: Array, share: Array) -> float:
 
 @compiled
 def distribute(c: Circuit, share: Array, flow: Array) -> None:
-    """The root's gradient, which is each input's probability."""
+    """The downward pass: writes to `flow` the root's gradient, which is each input's marginal."""
     first, start, terms, _ = c
     inputs = len(flow) - len(first) + 1
     for index in range(len(flow)):
@@ -57,13 +57,13 @@ def distribute(c: Circuit, share: Array, flow: Array) -> None:
 
 
 @compiled
-def forward(c: Circuit, hard: bool, z: Array, totals: Array, flows: Array) -> None:
-    """The root for each row of z, and the probabilities of the inputs that `flows` has room for."""
+def forward(c: Circuit, max_product: bool, z: Array, totals: Array, flows: Array) -> None:
+    """For each sample of z, the root to `totals`, and the first inputs' marginals to `flows`."""
     value, share = np.empty(z.shape[1] + len(c.first) - 1), np.empty(len(c.score))
     for sample in range(len(z)):
         for index in range(z.shape[1]):
             value[index] = z[sample, index]
-        totals[sample] = collect(c, hard, value, share)
+        totals[sample] = collect(c, max_product, value, share)
         if flows.shape[1]:
             distribute(c, share, value)
             for index in range(flows.shape[1]):
@@ -71,10 +71,13 @@ def forward(c: Circuit, hard: bool, z: Array, totals: Array, flows: Array) -> No
 
 
 @compiled
-def backward(c: Circuit, hard: bool, z: Array, seeds: Array, pulls: Array, out: Array) -> Array:
-    """The gradient of seeds * root + pulls . flows: in z to `out`, and in the rows' scores.
+def backward(
+    c: Circuit, max_product: bool, z: Array, grad_root: Array, grad_flows: Array, out: Array
+) -> Array:
+    """The gradient of grad_root * root + grad_flows . flows, where flows are the marginals.
 
-    The root's Hessian is symmetric, so the second part is the flows' change along `pulls`.
+    That in z goes to `out`, and that in the rows' scores is returned. The root's Hessian is
+    symmetric, so the second term's gradient is the flows' derivative along `grad_flows`.
     """
     first, start, terms, score = c
     inputs, size = z.shape[1], z.shape[1] + len(first) - 1
@@ -83,9 +86,9 @@ def backward(c: Circuit, hard: bool, z: Array, seeds: Array, pulls: Array, out: 
     for sample in range(len(z)):
         for index in range(size):
             flow[index] = z[sample, index] if index < inputs else 0.0
-            slope[index] = pulls[sample, index] if index < pulls.shape[1] else 0.0
+            slope[index] = grad_flows[sample, index] if index < grad_flows.shape[1] else 0.0
             change[index] = 0.0
-        collect(c, hard, flow, share)
+        collect(c, max_product, flow, share)
         distribute(c, share, flow)
         for node in range(len(first) - 1):
             for row in range(first[node], first[node + 1]):
@@ -93,7 +96,7 @@ def backward(c: Circuit, hard: bool, z: Array, seeds: Array, pulls: Array, out: 
                 for term in range(start[row], start[row + 1]):
                     row_slope[row] += slope[terms[term]]
                 slope[inputs + node] += share[row] * row_slope[row]
-        change[-1] = seeds[sample]
+        change[-1] = grad_root[sample]
         for node in range(len(first) - 2, -1, -1):
             at = inputs + node
             for row in range(first[node], first[node + 1]):

@@ -21,7 +21,7 @@ Event = tuple[int, bool]  # an atom and its value
 
 
 @dataclass(frozen=True)
-class _Local:
+class _CliqueCircuit:
     """One table's possible rows as a circuit. `columns` places its inputs in the shared box."""
 
     circuit: Circuit
@@ -49,10 +49,11 @@ class Schedule(NamedTuple):
 
 
 class Propagation:
-    """The shared box has the tree's inputs, then the upward messages, then the downward ones."""
+    """Interval message passing. All cliques read one box, whose columns are the tree's inputs,
+    then the upward messages, then the downward ones. If `lossless`, the intervals are exact."""
 
-    def __init__(self, tree: JunctionTree, sensed: Array, hard: bool) -> None:
-        self.tree, self.hard = tree, hard
+    def __init__(self, tree: JunctionTree, sensed: Array, max_product: bool) -> None:
+        self.tree, self.max_product = tree, max_product
         self._down = tree.tables[-1].slots.stop - len(tree.owner)
         self._sensed = np.pad(sensed, (0, 2 * self._down))
         alive = used_by_worlds(tree.circuit, tree.everything)[1]
@@ -60,21 +61,21 @@ class Propagation:
         parts = zip(
             tree.tables, *(np.split(v, cuts) for v in (alive, tree.circuit.score)), strict=True
         )
-        self._tables: list[_Local] = []
+        self._tables: list[_CliqueCircuit] = []
         self._reader = np.full(len(self._sensed), -1)  # the table that has each column
         for table, kept, score in parts:
             terms = np.column_stack([table.terms, table.keys + self._down])[kept]
             columns, where, local = np.unique(terms, return_index=True, return_inverse=True)
             flat = Circuit.of(np.array([0, len(terms)]), [local.reshape(terms.shape)], score[kept])
             self._reader[columns] = len(self._tables)
-            self._tables.append(_Local(flat, columns, where % terms.shape[1]))
+            self._tables.append(_CliqueCircuit(flat, columns, where % terms.shape[1]))
         self._keys = [
             [key for key in table.slots if self._reader[key] >= 0] for table in tree.tables[:-1]
         ]
         self.lossless = all(len(keys) <= 2 for keys in self._keys)
 
     def odds(self, a: Event, b: Event) -> Odds | None:
-        """The odds within the table that has both atoms, if one has."""
+        """The log-odds of a against b within the clique that holds both atoms, or None."""
         if not self._reader[a[0]] == self._reader[b[0]] >= 0:
             return None
         return self._local_odds(a, b, self.schedule.varies, [])
@@ -96,8 +97,8 @@ class Propagation:
                 messages.append(Message(column, self._reader[state], rise, fall))
         return Schedule(messages, varies)
 
-    def spread(self, lower: Array, upper: Array, method: Method) -> tuple[Array, Array]:
-        """The shared box, from one over the tree's inputs."""
+    def propagate(self, lower: Array, upper: Array, method: Method) -> tuple[Array, Array]:
+        """Extends a box over the tree's inputs with an interval for each message's columns."""
         limit = np.maximum(-lower, upper).sum(1) + 2 * self.tree.span  # no log ratio is larger
         lower, upper = (np.pad(end, ((0, 0), (0, 2 * self._down))) for end in (lower, upper))
         for column, table, rise, fall in self.schedule.messages:
@@ -117,4 +118,4 @@ class Propagation:
         sensed = varies[table.columns]
         sensed[table.columns.searchsorted(ignored)] = False
         span = float(np.abs(table.circuit.score).max()) + len(table.columns)
-        return Odds(table.circuit, table.owner, span, self.hard, sets[0], sets[1], sensed)
+        return Odds(table.circuit, table.owner, span, self.max_product, sets[0], sets[1], sensed)

@@ -14,8 +14,8 @@ from lipsense.reasoning.circuit import Array, Circuit, over_samples
 
 @dataclass(frozen=True)
 class Table:
-    """The allowed joint states of one bag. Its message to its parent has one node for each state
-    of the variables that they share."""
+    """The allowed joint states of one clique. Its message to its parent has one node for each
+    state of the variables that they share."""
 
     slots: range  # those nodes' positions among the circuit's values
     keys: Array  # [rows], ascending: each row's slot
@@ -30,22 +30,29 @@ def as_array(tensor: Tensor) -> Array:
 class _Inference(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, tree: "JunctionTree", z: Tensor, weights: Tensor | None, hard: bool, columns: int
+        ctx: Any,
+        tree: "JunctionTree",
+        z: Tensor,
+        weights: Tensor | None,
+        max_product: bool,
+        columns: int,
     ) -> tuple[Tensor, Tensor]:
-        ctx.tree, ctx.circuit, ctx.hard = tree, tree.circuit, hard
+        ctx.tree, ctx.circuit, ctx.max_product = tree, tree.circuit, max_product
         if weights is not None:
             ctx.circuit = tree.circuit._replace(score=tree.counts @ as_array(weights))
         ctx.save_for_backward(z, weights)
         out = np.empty(len(z)), np.empty((len(z), columns))
-        over_samples("passes:forward", tree.rows, (ctx.circuit, hard), as_array(z), *out)
+        over_samples("passes:forward", tree.rows, (ctx.circuit, max_product), as_array(z), *out)
         return torch.from_numpy(out[0]).to(z.device), torch.from_numpy(out[1]).to(z.device)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, *pulls: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         (z, weights), tree = ctx.saved_tensors, ctx.tree
-        arrays = *map(as_array, (z, *pulls)), np.empty(z.shape)
-        by_row = sum(over_samples("passes:backward", tree.rows, (ctx.circuit, ctx.hard), *arrays))
+        arrays = *map(as_array, (z, *grads)), np.empty(z.shape)
+        by_row = sum(
+            over_samples("passes:backward", tree.rows, (ctx.circuit, ctx.max_product), *arrays)
+        )
         if weights is not None:
             weights = torch.from_numpy(tree.counts.T @ by_row).to(weights)
         return None, torch.from_numpy(arrays[-1]).to(z), weights, None, None
@@ -97,17 +104,18 @@ class JunctionTree:
         allowed: Array | None = None,
         *,
         weights: Tensor | None = None,
-        hard: bool = False,
+        max_product: bool = False,
         marginals: bool = True,
     ) -> tuple[Tensor, Tensor]:
-        """The log of the summed exp(score), and its gradient, the marginals. If `hard`, the best
-        score and the best world."""
+        """The log of the summed exp(score), and its gradient, the marginals. If `max_product`,
+        the best score and the best world."""
         z = torch.nn.functional.pad(z, (0, len(self.owner) - self.atoms))
         if allowed is not None:
             z = z.where(torch.from_numpy(allowed).to(z.device), -torch.inf)
-        return _Inference.apply(self, z, weights, hard, self.atoms * marginals)
+        return _Inference.apply(self, z, weights, max_product, self.atoms * marginals)
 
     def total(self, z: Tensor, allowed: Array | None = None, **options: Any) -> Tensor:
+        """[batch]: the log partition function over the allowed worlds."""
         return self.infer(z, allowed, marginals=False, **options)[0]
 
     def lead(self, z: Tensor) -> Tensor:
@@ -121,7 +129,7 @@ class JunctionTree:
 
 
 def given(owner: Array, state: int, value: bool) -> Array:
-    """The inputs that remain if `state` is used, or is not."""
+    """A Boolean mask of the inputs that worlds may use, given that `state` has this value."""
     allowed = owner != owner[state] if value else np.ones(len(owner), bool)
     allowed[state] = value
     return allowed

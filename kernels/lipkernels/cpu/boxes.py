@@ -41,7 +41,7 @@ def _rectify(c: Array, r: Array, scale: Array, shift: Array, out_c: Array, out_r
 
 
 @kernel
-def _pull(
+def _radius_gradient(
     c: Array, r: Array, scale: Array, shift: Array, gc: Array, gr: Array, dr: Array, sums: Array
 ) -> None:
     for part in prange(_PARTS):
@@ -60,7 +60,7 @@ def _pull(
 
 
 @kernel
-def _pull_centre(
+def _centre_gradient(
     c: Array, r: Array, scale: Array, shift: Array, gc: Array, gr: Array, line: Array, dc: Array
 ) -> None:
     for n in prange(len(c)):
@@ -88,7 +88,7 @@ def _square_gradient(w: Array, by_signed: Array, by_size: Array, out: Array) -> 
 
 
 def _bits(x: Tensor, *shape: int) -> Tensor:
-    """NumPy has no bfloat16."""
+    """x in this shape, with bfloat16 viewed as int16 because NumPy lacks it."""
     x = x.detach().contiguous().view(shape)
     return x.view(torch.int16) if x.dtype == torch.bfloat16 else x
 
@@ -120,12 +120,17 @@ class Rectify(torch.autograd.Function):
         c, r, line = ctx.saved_tensors
         fixed = c, r, *line, _bits(gc, *c.shape), _bits(gr, *c.shape)
         dc, dr = gc.new_empty(gc.shape), gc.new_empty(gc.shape)
-        launch(_pull, *fixed, _bits(dr, *c.shape), sums := torch.zeros(_PARTS, 3, c.shape[1]))
+        launch(
+            _radius_gradient,
+            *fixed,
+            _bits(dr, *c.shape),
+            sums := torch.zeros(_PARTS, 3, c.shape[1]),
+        )
         plain, by_centre, by_radius = sums.view(_PARTS, 3, ctx.joined, -1).sum((0, 2))
-        pull = torch.stack([by_centre + ctx.line[0].sign() * by_radius, plain])
-        moments, *parameters = torch.autograd.grad(ctx.line, ctx.leaves, pull)
+        grad_line = torch.stack([by_centre + ctx.line[0].sign() * by_radius, plain])
+        moments, *parameters = torch.autograd.grad(ctx.line, ctx.leaves, grad_line)
         through = moments * moments.new_tensor([[1], [2]]) / len(gc)
-        launch(_pull_centre, *fixed, through.repeat(1, ctx.joined), _bits(dc, *c.shape))
+        launch(_centre_gradient, *fixed, through.repeat(1, ctx.joined), _bits(dc, *c.shape))
         return dc, dr, None, *parameters
 
 
@@ -141,8 +146,8 @@ class SignedSquare(torch.autograd.Function):
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, *pulls: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
         (w,) = ctx.saved_tensors
         out = w.new_empty(w.shape)
-        launch(_square_gradient, *(_bits(each, -1) for each in (w, *pulls, out)))
+        launch(_square_gradient, *(_bits(each, -1) for each in (w, *grads, out)))
         return out, None

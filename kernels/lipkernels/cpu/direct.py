@@ -1,4 +1,4 @@
-"""The l-infinity distance where tiles do not pay: tiny shapes, and a few samples."""
+"""The l-infinity distance without tiles, which is faster for tiny shapes and small batches."""
 
 import numba
 import numpy as np
@@ -40,7 +40,7 @@ def _parallel(x: Array, w: Array, y: Array, count: int) -> None:
 
 
 def distance(x: Tensor, w: Tensor) -> Tensor | None:
-    """None for a shape that suits the tiles."""
+    """The distances [batch, out], or None where the tiled kernel is faster."""
     (batch, inputs), outputs = x.shape, w.shape[0]
     if batch * outputs * (inputs + _OUTPUT_COST) <= _SERIAL_PAIRS:
         y = np.empty((batch, outputs), np.float32)

@@ -59,9 +59,9 @@ def _norm(x: Array, panel: Array, kept: Array, b: int, levels: int, guess: Any) 
     else:
         total = _powers(x, panel, kept, b, levels, t.full(1.0) / guess)
     least, infinity = t.full(_LEAST_TOTAL), t.full(np.inf)
-    quick = guess * _root(total, levels)
+    one_pass = guess * _root(total, levels)
     if t.all_less(least, total) and t.all_less(total, infinity):
-        return quick
+        return one_pass
     top = _largest(x, panel, kept, b)
     unit = t.larger(top, t.full(TINY))
     # The reciprocal of a huge unit is denormal, and must survive.
@@ -69,11 +69,11 @@ def _norm(x: Array, panel: Array, kept: Array, b: int, levels: int, guess: Any) 
     norm = unit * _root(_powers(x, panel, kept, b, levels, t.full(1.0) / unit), levels)
     swap_flushing(mode)
     norm = t.if_less(top, infinity, t.if_less(top, t.full(TINY), top, norm), top)
-    return t.if_less(least, total, t.if_less(total, infinity, quick, norm), norm)
+    return t.if_less(least, total, t.if_less(total, infinity, one_pass, norm), norm)
 
 
 @helper
-def _typical(panel: Array, spread: float) -> Any:
+def _guess_distance(panel: Array, spread: float) -> Any:
     """A guess at each neuron's distances, from its largest weight and the inputs' usual size."""
     top = t.full(0.0)
     for i in range(len(panel)):
@@ -84,11 +84,11 @@ def _typical(panel: Array, spread: float) -> Any:
 @kernel
 def _forward(x: Array, w: Array, mask: Array, y: Array, levels: int, panels: Array) -> None:
     for thread in prange(len(panels)):
-        _forward_share(x, w, mask, y, levels, panels, np.intp(thread))
+        _forward_tiles(x, w, mask, y, levels, panels, np.intp(thread))
 
 
 @helper
-def _forward_share(
+def _forward_tiles(
     x: Array, w: Array, mask: Array, y: Array, levels: int, panels: Array, thread: int
 ) -> None:
     first, last, per_panel = tile_range(thread, len(panels), len(x), len(w))
@@ -104,7 +104,7 @@ def _forward_share(
                 kept[count] = i
                 count += mask[group, i]
         if levels > _UNSCALED_LEVELS and (b == 0 or unit == first):
-            guess = _typical(panel, 0.5)
+            guess = _guess_distance(panel, 0.5)
         if levels:
             t.store(y, b, j, _norm(x, panel, kept[:count], b, levels, guess))
         else:
@@ -189,9 +189,9 @@ def _interval_tile(
     near, far = t.full(0.0), t.full(-0.0)
     for i in range(len(panel)):
         gap = t.column(lower, b, i) - t.row(panel, i)
-        near, far = t.settled(t.larger(near, gap)), t.settled(t.most_negative(far, gap))
+        near, far = t.barrier(t.larger(near, gap)), t.barrier(t.most_negative(far, gap))
         gap = t.row(panel, i) - t.column(upper, b, i)
-        near, far = t.settled(t.larger(near, gap)), t.settled(t.most_negative(far, gap))
+        near, far = t.barrier(t.larger(near, gap)), t.barrier(t.most_negative(far, gap))
     # A NaN lands in `near` or in `far` according to its sign bit: give it to both.
     far = t.larger(t.magnitude(far), near)
     t.store(low, b, j, t.if_less(t.full(-1.0), far, near, far))

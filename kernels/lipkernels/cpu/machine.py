@@ -1,4 +1,4 @@
-"""What Numba lacks for scalars: the denormal mode, bfloat16, and arrays at an address."""
+"""Numba intrinsics for the flush-to-zero mode, bfloat16, and arrays at a raw address."""
 
 import platform
 from typing import Any

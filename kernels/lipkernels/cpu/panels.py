@@ -1,4 +1,4 @@
-"""How the CPU kernels share out work and lay out weights."""
+"""Launches the CPU kernels, splits their tiles over threads, and packs weights into panels."""
 
 import contextlib
 import functools

@@ -268,8 +268,8 @@ def all_less(_: Any, a: Any, b: Any) -> Any:
 
 
 @intrinsic
-def settled(_: Any, tile: Any) -> Any:
-    """The same tile, finished before what follows. With 16 registers, the compiler's regrouping
+def barrier(_: Any, tile: Any) -> Any:
+    """The same tile, behind a compiler barrier. With 16 registers, the compiler's regrouping
     of a long chain of maxima would spill."""
 
     def emit(builder: Any, vector: Any) -> Any:
