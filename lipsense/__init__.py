@@ -7,13 +7,14 @@ from lipsense.lazy import exports
 if TYPE_CHECKING:
     from lipsense.attack import pgd as pgd
     from lipsense.bounds.lipschitz import layer_constants as layer_constants
+    from lipsense.certification import BatchCertifier as BatchCertifier
     from lipsense.certification import Certificate as Certificate
     from lipsense.certification import certify as certify
-    from lipsense.conversion import convert as convert
     from lipsense.errors import InputError as InputError
     from lipsense.experiment.runner import train as train
     from lipsense.exporting import export as export
     from lipsense.model import Classifier as Classifier
+    from lipsense.network.conversion import convert as convert
     from lipsense.reasoning.decision import Reasoner as Reasoner
     from lipsense.reasoning.interface import Interface as Interface
     from lipsense.reasoning.knowledge_base import KnowledgeBase as KnowledgeBase
@@ -26,8 +27,7 @@ __all__, __getattr__, __dir__ = exports(
     __name__,
     ("layers", "rules"),
     attack=["pgd"],
-    certification=["Certificate", "certify"],
-    conversion=["convert"],
+    certification=["BatchCertifier", "Certificate", "certify"],
     errors=["InputError"],
     exporting=["export"],
     model=["Classifier"],
@@ -35,6 +35,7 @@ __all__, __getattr__, __dir__ = exports(
     strings=["StringReader"],
     **{
         "bounds.lipschitz": ["layer_constants"],
+        "network.conversion": ["convert"],
         "experiment.runner": ["train"],
         "reasoning.decision": ["Reasoner"],
         "reasoning.interface": ["Interface"],

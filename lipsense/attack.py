@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from lipsense.errors import InputError
-from lipsense.model import as_classifier
+from lipsense.model import as_classifier, best_class
 from lipsense.network import CHUNK
 from lipsense.threat import Ball, GivenUnits, ScaledBall, check_budget, checked_units, per_sample
 
@@ -49,7 +49,7 @@ def _descend(
             gain = rivals.amax(1) if target is None else rivals.gather(1, target[rows, None])
             gradient = torch.autograd.grad(gain.sum(), leaf)[0].nan_to_num()
         if (suspect := rivals.amax(1) >= 0).any():
-            fooled[rows[suspect]] = model(point[suspect]).argmax(1) != y[rows[suspect]]
+            fooled[rows[suspect]] = best_class(model(point[suspect])) != y[rows[suspect]]
         if (done := fooled[rows]).any():
             points[rows[done]] = point[done]
             rows, point, velocity, gradient = (t[~done] for t in (rows, point, velocity, gradient))
@@ -62,7 +62,7 @@ def _descend(
         velocity.mul_(_MOMENTUM).add_(_SPHERE.steepest(gradient))
         length = eps[rows].to(x.dtype) * (0.02 + (1 + math.cos(math.pi * step / steps)) / 2)
         point = project(point.addcmul(per_sample(length, x), ball.steepest(velocity)))
-    points[rows], fooled[rows] = point, model(point).argmax(1) != y[rows]
+    points[rows], fooled[rows] = point, best_class(model(point)) != y[rows]
     return points, fooled
 
 
@@ -84,7 +84,7 @@ def search(
         scores = model(x)
         if y.shape != (len(x),) or bool(((y < 0) | (y >= scores.shape[1])).any()):
             raise InputError(f"y must hold one class from 0 to {scores.shape[1] - 1} a sample")
-        found, fooled = x.clone(), scores.argmax(1) != y
+        found, fooled = x.clone(), best_class(scores) != y
         closest = scores.scatter(1, y[:, None], -torch.inf).argsort(1, descending=True)[:, :-1]
         for restart in range(restarts):
             for rows in (~fooled).nonzero()[:, 0].split(CHUNK) if not fooled.all() else ():

@@ -1,25 +1,22 @@
 """`certify`: the proof that a prediction holds within a budget."""
 
+import copy
 import functools
-from collections.abc import Iterator
+import itertools
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from lipsense import bounds
-from lipsense.bounds.interval import propagate
-from lipsense.devices import clock
 from lipsense.errors import InputError
 from lipsense.layers import Regions, Smoothed
-from lipsense.model import Classifier, as_classifier
-from lipsense.network import freeze, run
+from lipsense.model import ABSTAIN, Classifier, as_classifier, best_class, by_class
+from lipsense.network import freeze, propagate, run
 from lipsense.reasoning.odds import Method
-from lipsense.search import Margins, holds, largest_radius
+from lipsense.search import holds, largest_radius
 from lipsense.threat import GivenUnits, check_budget, checked_units
-
-ABSTAIN = -1
 
 
 @dataclass(frozen=True)
@@ -38,7 +35,6 @@ class Certificate:
     certifier: str
     reasoning: str | None
     confidence: float | None
-    search_seconds: float  # the part of the call that went on radii, beyond the answer at eps
 
 
 def default_certifier(model: Classifier, norm: str) -> str:
@@ -76,75 +72,150 @@ def check_logits(model: Classifier, example: Tensor) -> None:
         )
 
 
-def by_class(classes: Tensor, chosen: Tensor, size: int) -> Iterator[tuple[int, Tensor]]:
-    """The chosen rows in batches of one class, because those share their matrix C."""
-    for y in classes[chosen].unique().tolist():
-        for rows in (chosen & (classes == y)).nonzero()[:, 0].split(size):
-            yield y, rows
+class BatchCertifier:
+    """`certify` for many batches of one model: the checks and constants are worked out once.
 
+    `example` is a batch with the shape, dtype and device of those to come. The other arguments are
+    those of `certify`. It keeps a copy of the weights, and refuses to go on if the model's change.
+    """
 
-class Sensing:
-    """One batch under one certifier, ready to bound its margins at any budget."""
+    _keeps_a_copy = True
 
+    @torch.inference_mode(False)  # auto_LiRPA needs ordinary tensors
+    @torch.no_grad()
     def __init__(
         self,
         model: nn.Module,
-        x: Tensor,
-        norm: str,
-        certifier: str | None,
+        example: Tensor,
+        norm: str = "linf",
+        *,
         units: GivenUnits = None,
+        certifier: str | None = None,
+        reasoning: str | None = None,
+        branches: int = 0,
+        faults: int = 0,
     ) -> None:
-        self.model = model = as_classifier(model, x)
-        model.check_inputs(x)
+        check_budget(norm, 0)
+        if not 0 <= faults < 1 << 31 or faults % 1:
+            raise InputError(f"faults must be a number of sensors, got {faults}")
+        asked = None if reasoning is None else Method(reasoning, branches)
+        self._source, self.model = model, as_classifier(model, example)
+        model = self.model
+        model.check_inputs(example[:1] if isinstance(example, Tensor) else example)
         model.check_weights()
-        x = x.clone() if x.is_inference() else x
-        self.norm, self.certifier = norm, certifier or default_certifier(model, norm)
-        example, logits = x[:1] if len(x) else x.new_zeros(1, *x.shape[1:]), model.logits(x)
+        if self._keeps_a_copy:
+            self._watched = list(self._source.modules())
+            self._state, model.network = self._current_state(), copy.deepcopy(model.network)
+        self.form = example.shape[1:], example.dtype, example.device
+        example = example[:2].clone() if len(example) else example.new_zeros(1, *self.form[0])
+        model.logits(example)  # names a layer that does not fit
+        example = example[:1]
         check_logits(model, example)
-        threat = norm, model.domain, checked_units(units, model.settings.get("units"), x)
-        engines = [
-            bounds.create(n, model.network, example, *threat) for n in self.certifier.split("+")
+        self.norm, self.name, self.faults = (
+            norm,
+            certifier or default_certifier(model, norm),
+            faults,
+        )
+        threat = norm, model.domain, checked_units(units, model.settings.get("units"), example)
+        self.stages = [
+            bounds.create(name, model.network, example, *threat, model.precision)
+            for name in self.name.split("+")
         ]
-        self.engine, self._stages = engines[0], [(e, e.prepare(x, logits)) for e in engines]
-        self.scores = model.decide(logits)
-        self.sane = self.scores.isfinite().all(1) & logits.isfinite().all(1)
+        reasoner = model.reasoner
+        self.method = (asked or Method(reasoner.best_method, branches)) if reasoner else None
 
-    def margins(self, rows: Tensor, eps: Tensor, classes: Tensor, **options: Any) -> Tensor:
+    def __call__(self, x: Tensor, eps: float = 0.0, *, search: bool = True) -> Certificate:
+        with torch.inference_mode(False), torch.no_grad():
+            return self.prepare(x).certificate(eps, search)
+
+    def prepare(self, x: Tensor) -> "PreparedBatch":
+        self.model.check_inputs(x)
+        if (form := (x.shape[1:], x.dtype, x.device)) != self.form:
+            raise InputError(f"this certifier is for samples of {self.form}, and not of {form}")
+        if self._keeps_a_copy and self._current_state() != self._state:
+            raise InputError("the model has changed since this certifier was made; make a new one")
+        return PreparedBatch(self, x.clone() if x.is_inference() else x)
+
+    def _current_state(self) -> list[object]:
+        """It changes when a tensor is written, as by an optimiser, or a part is swapped."""
+        state: list[object] = [getattr(self._source, name, None) for name in ("reasoner", "domain")]
+        for module in self._watched:
+            state += module._modules.values()
+            for t in itertools.chain(module._parameters.values(), module._buffers.values()):
+                state.append(t is not None and (t.data_ptr(), t.is_inference() or t._version))
+        return state
+
+
+class OneCallCertifier(BatchCertifier):
+    """For a model that cannot change while it is in use."""
+
+    _keeps_a_copy = False
+
+
+class PreparedBatch:
+    """One batch after its forward pass, ready to bound its margins at any budget."""
+
+    def __init__(self, certifier: BatchCertifier, x: Tensor) -> None:
+        self.certifier, logits = certifier, certifier.model.logits(x)
+        self.stages = [(stage, stage.prepare(x, logits)) for stage in certifier.stages]
+        self.scores = certifier.model.decide(logits)
+        self.sane = torch.cat([self.scores, logits], 1).isfinite().all(1)
+        self.prediction = best_class(self.scores)
+
+    def margins(self, rows: Tensor, eps: Tensor, stages: int | None, classes: Tensor) -> Tensor:
         """[rows, classes - 1]: lower bounds on the score of classes[row] minus each other one.
 
-        Each certifier after the first bounds only the rows that are still unproven.
+        They are the best of the first `stages` certifiers. With None, each certifier bounds only
+        the rows that those before it leave unproven.
         """
         found = eps.new_full((len(rows), self.scores.shape[1] - 1), torch.nan)
-        wanted, unproven = classes[rows], self.sane[rows]
-        for engine, prepared in self._stages:
-            for y, part in by_class(wanted, unproven, engine.batch_size):
-                reach = engine.bounds(prepared[rows[part]], eps[part])
-                found[part] = found[part].fmax(self.model.margins(reach, y, **options))
-            unproven = unproven & ~holds(found)
+        wanted, owner = classes.where(self.sane, ABSTAIN)[rows], self.certifier
+        for index, (stage, prepared) in enumerate(self.stages[:stages]):
+            if index and stages is None:
+                wanted = wanted.masked_fill(holds(found), ABSTAIN)
+            for y, part in by_class(wanted, stage.batch_size):
+                reach = stage.bounds(prepared[rows[part]], eps[part])
+                margins = owner.model.margins(reach, y, owner.method, owner.faults)
+                found[part] = found[part].fmax(margins) if index else margins
         return found
 
-    def certificate(
-        self, margins: Margins, prediction: Tensor, eps: float, reasoning: str | None, search: bool
+    def certificate(self, eps: float, search: bool) -> Certificate:
+        margins = functools.partial(self.margins, classes=self.prediction)
+        reasoning = str(self.certifier.method) if self.certifier.method else None
+        return self.certificate_of(margins, self.prediction, eps, search, reasoning)
+
+    def certificate_of(
+        self,
+        margins: Callable[..., Tensor],
+        prediction: Tensor,
+        eps: float,
+        search: bool,
+        reasoning: str | None,
     ) -> Certificate:
-        """`margins(rows, eps)` must be positive for a prediction to hold."""
-        engine, device = self.engine, prediction.device
-        rows = torch.arange(len(prediction), device=device)
-        budget = self.scores.new_full(rows.shape, eps)
-        at_eps, seconds = margins(rows, budget), 0.0
-        certified = holds(at_eps)
-        radius = budget * certified
-        if search and engine.search_steps:
-            start, self._stages = clock(device), self._stages[:1]  # the rest are too slow to search
-            radius = largest_radius(margins, budget, at_eps, engine.search_steps)
-            seconds = clock(device) - start
-        if engine.confidence is not None:
-            prediction = prediction.where(holds(margins(rows, budget * 0)) | certified, ABSTAIN)
-        how = self.norm, eps, self.certifier, reasoning, engine.confidence, seconds
+        """`margins(rows, eps, stages)` must be positive for a prediction to hold.
+
+        The search never sees eps, so a sample has one radius whichever budget is asked for.
+        """
+        owner = self.certifier
+        check_budget(owner.norm, eps := float(eps))
+        rows = torch.arange(len(prediction), device=prediction.device)
+        radius = self.scores.new_zeros(rows.shape)
+        if search:
+            certified = torch.zeros_like(rows, dtype=torch.bool)
+            for count, stage in enumerate(owner.stages, 1):  # each goes on from the last's radius
+                bound = functools.partial(margins, stages=count)
+                certified |= holds(at_start := bound(rows, radius))
+                radius = largest_radius(bound, radius, at_start, stage.search_steps or 12)
+            certified &= radius >= eps
+        else:
+            certified = holds(margins(rows, radius + eps, None))
+            radius = radius.masked_fill(certified, eps)
+        if (confidence := owner.stages[0].confidence) is not None:
+            prediction = prediction.where(holds(margins(rows, radius * 0, None)), ABSTAIN)
+        how = owner.norm, eps, owner.name, reasoning, confidence
         return Certificate(prediction, radius, certified, *how)
 
 
-@torch.inference_mode(False)  # auto_LiRPA needs ordinary tensors
-@torch.no_grad()
 def certify(
     model: nn.Module,
     x: Tensor,
@@ -158,22 +229,17 @@ def certify(
     faults: int = 0,
     search: bool = True,
 ) -> Certificate:
-    """Certify `model` on the batch x against changes of at most eps, in x's own units.
+    """Certify `model` on the batch x against changes of at most eps.
 
-    `model` is a `Classifier` or any module that `convert` takes. With `units`, one a feature,
-    the norm is that of change / units; they default to those that the model was trained in, and
-    "raw" counts the data's own. `certifier` bounds the sensors, and defaults to the model's
-    own; "interval+crown" tries the second only where the first fails at eps. `reasoning` is "exact"
-    or "lagrangian", and defaults to the tightest that is affordable; `branches` tightens the
-    latter. The certificate also holds if any `faults` sensors give arbitrary logits. Without
-    `search` only eps is tried, so each radius is eps or 0.
+    `model` is a `Classifier`, or any module that `convert` takes, which is certified in its own
+    dtype. With `units`, one a feature, the norm is that of change / units. They default to those
+    that the model was trained in, and "raw" counts x's own. `certifier` bounds the sensors, and
+    defaults to the model's own; "interval+crown" takes the better of two. `reasoning` is "exact" or
+    "lagrangian", and defaults to the tightest that is affordable; `branches` tightens the latter.
+    The certificate also holds if any `faults` sensors give arbitrary logits. Without `search` only
+    eps is tried, so each radius is eps or 0.
     """
-    check_budget(norm, eps := float(eps))
-    if not 0 <= faults < 1 << 31 or faults % 1:
-        raise InputError(f"faults must be a number of sensors, got {faults}")
-    asked = None if reasoning is None else Method(reasoning, branches)
-    sensing = Sensing(model, x, norm, certifier, units)
-    reasoner, prediction = sensing.model.reasoner, sensing.scores.argmax(1)
-    method = (asked or Method(reasoner.best_method, branches)) if reasoner else None
-    margins = functools.partial(sensing.margins, classes=prediction, method=method, faults=faults)
-    return sensing.certificate(margins, prediction, eps, str(method) if method else None, search)
+    check_budget(norm, float(eps))
+    options = {"certifier": certifier, "reasoning": reasoning, "branches": branches}
+    once = OneCallCertifier(model, x, norm, units=units, faults=faults, **options)  # type: ignore[arg-type]
+    return once(x, eps, search=search)

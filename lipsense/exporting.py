@@ -1,47 +1,18 @@
 """A model as a `torch.export` program of standard operators, for use without lipsense."""
 
-import functools
+import copy
 import io
-import math
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
-from lipsense import layers, storage
+from lipsense import storage
 from lipsense.errors import InputError
 from lipsense.files import write_atomically
 from lipsense.model import Classifier, as_classifier
-from lipsense.network import run_layer
+from lipsense.network.frozen import run_exported
 from lipsense.reasoning.decision import Reasoner
-
-_NEURONS = 32  # ranked at once, which bounds the memory of a SortNet layer
-
-
-def _ranked(x: Tensor, weight: Tensor, coefficients: list[float]) -> Tensor:
-    top = (x[:, None] - weight).abs().topk(len(coefficients)).values.unbind(2)
-    return functools.reduce(torch.add, map(torch.mul, top, coefficients))
-
-
-def _run(network: nn.Sequential, x: Tensor) -> Tensor:
-    """`lipsense.network.run`, without our kernels."""
-    for layer in network:
-        if isinstance(layer, layers.SortNetLayer):
-            x, parts = x.to(layer.weight.dtype), layer.weight.split(_NEURONS)
-            x = torch.cat([_ranked(x, part, layer.coefficients) for part in parts], 1) + layer.bias
-        elif isinstance(layer, layers.LinfDistance):
-            x = torch.cdist(x.to(layer.weight.dtype), layer.weight, math.inf) + layer.bias
-        elif isinstance(layer, layers.GroupSort):
-            x = x.unflatten(1, (-1, layer.size)).sort(2, descending=True).values.flatten(1, 2)
-        elif isinstance(layer, layers.Residual):
-            x = layer.add(functools.partial(_run, x=x.double()))
-        elif isinstance(layer, layers.Regions):
-            x = layer.join(x, lambda network, part: _run(network, part).double())
-        elif isinstance(layer, layers.Smoothed):
-            raise InputError("a smoothed model is a vote over noise, which cannot be exported")
-        else:
-            x = run_layer(layer, x)
-    return x
 
 
 def _eliminate(reasoner: Reasoner, z: Tensor, allowed: Tensor, hard: bool) -> Tensor:
@@ -81,13 +52,14 @@ class _Plain(nn.Module):
         self.model = model
 
     def forward(self, x: Tensor) -> Tensor:
-        logits, reasoner = _run(self.model.network, x).double(), self.model.reasoner
+        logits, reasoner = run_exported(self.model.network, x).double(), self.model.reasoner
         return _scores(reasoner, logits) if reasoner else self.model.decide(logits)
 
 
 def export(model: nn.Module) -> torch.export.ExportedProgram:
     """The model's float64 scores, for any number of float32 or float64 inputs."""
     model = as_classifier(model)
+    model.network = copy.deepcopy(model.network).cpu()  # the program must load on any machine
     if model.input_shape is None:
         raise InputError("export needs a Classifier with an input_shape")
     example = torch.zeros(2, *model.input_shape)

@@ -6,12 +6,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from lipsense import layers
 from lipsense.errors import InputError
 from lipsense.network import run
+from lipsense.network.registry import type_of
 
 MAX_LAYERS, MAX_VALUES = 10_000, 1 << 24  # the values of one sample, at any layer
-_SIZES = {"padding": 256, "output_size": 1024, "dilation": 4096, "samples": 10**7, "votes": 10**7}
 
 
 def _is_number(value: Any) -> bool:
@@ -42,24 +41,17 @@ def check_header(header: dict[str, Any]) -> None:
             raise InputError(f"its setting {key} is {settings[key]!r}")
 
 
-def check_layer(arguments: dict[str, Any]) -> None:
-    for key in arguments.keys() & _SIZES.keys():
+def check_layer(arguments: dict[str, Any], limits: dict[str, int]) -> None:
+    for key, limit in limits.items():
         sizes = arguments[key] if isinstance(arguments[key], tuple) else [arguments[key]]
-        if any(not isinstance(size, str | None) and size > _SIZES[key] for size in sizes):
-            raise InputError(f"a layer's {key} is past the limit of {_SIZES[key]}")
+        if any(not isinstance(size, str | None) and size > limit for size in sizes):
+            raise InputError(f"a layer's {key} is past the limit of {limit}")
 
 
-def check_activations(network: nn.Module, empty: Tensor) -> Tensor:
+def check_activations(network: nn.Module, empty: Tensor) -> None:
     """A batch of no samples finds every shape, and takes no memory."""
     for layer in network.children():
-        if isinstance(layer, layers.Smoothed):
-            empty = check_activations(layer.base, empty)
-        elif isinstance(layer, layers.Residual):
-            empty = layer.add(lambda path, x=empty: check_activations(path, x))  # type: ignore[misc]
-        elif isinstance(layer, layers.Regions):
-            empty = layer.join(empty, check_activations)
-        else:
-            empty = run(nn.Sequential(layer), empty)
-        if math.prod(empty.shape[1:]) > MAX_VALUES:
+        for path in type_of(layer).paths(layer, empty):
+            check_activations(*path)
+        if math.prod((empty := run(nn.Sequential(layer), empty)).shape[1:]) > MAX_VALUES:
             raise InputError(f"a layer would give more than {MAX_VALUES} values a sample")
-    return empty

@@ -2,21 +2,27 @@
 
 import copy
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from lipsense.conversion import convert
-from lipsense.errors import InputError, UnknownLayerError
-from lipsense.network import chunk_size, freeze, refuse_hooks, run, run_surrogate
+from lipsense.errors import InputError
+from lipsense.layers import Smoothed
+from lipsense.network import chunk_size, freeze, refuse_hooks, run
+from lipsense.network.conversion import read_module
+from lipsense.network.frozen import run_surrogate
+from lipsense.network.precision import OWN, Precision
 from lipsense.reasoning.decision import Reasoner, class_atoms_in
 from lipsense.reasoning.interface import Interface
 from lipsense.reasoning.knowledge_base import KnowledgeBase
 from lipsense.reasoning.odds import Method
-from lipsense.specification import LogitBounds
+from lipsense.search import holds
+from lipsense.specification import Box, LogitBounds
 from lipsense.threat import Domain
+
+ABSTAIN = -1
 
 
 class Classifier(nn.Module):
@@ -25,6 +31,7 @@ class Classifier(nn.Module):
     With a reasoner the scores are log marginals. Without one they are the network's outputs, or
     the `columns` among them; a single logit z stands for the two scores (0, z).
     `domain` is the range of every input feature. `settings` records how the model was made.
+    A `precision` makes it stand for a user's module, whose rounding its certificates then cover.
     """
 
     def __init__(
@@ -37,6 +44,7 @@ class Classifier(nn.Module):
         classes: Sequence[str] | None = None,
         columns: Sequence[int] | None = None,
         settings: dict[str, Any] | None = None,
+        precision: Precision = OWN,
     ) -> None:
         super().__init__()
         self.network, self.reasoner = freeze(network), reasoner
@@ -44,7 +52,9 @@ class Classifier(nn.Module):
         self.domain = None if domain is None else (float(domain[0]), float(domain[1]))
         self.classes = None if classes is None else [str(name) for name in classes]
         self.columns = None if columns is None else list(columns)
-        self.settings = settings or {}
+        self.settings, self.precision = settings or {}, precision
+        if reasoner and precision != OWN:
+            raise InputError("lipsense runs a model that has rules, so it takes no precision")
         if self.domain and not self.domain[0] <= self.domain[1]:
             raise InputError(f"a domain needs its low end first, got {self.domain}")
         if self.columns is not None and len(set(self.columns)) < max(2, len(self.columns)):
@@ -53,15 +63,34 @@ class Classifier(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         return self.decide(self.logits(x))
 
+    def predict(self, x: Tensor) -> Tensor:
+        """Each sample's class, or -1 where a smoothed model abstains."""
+        return best_class(self(x))
+
     def surrogate(self, x: Tensor, p: float) -> Tensor:
         """Nearly the scores, but quicker, and with gradients that suit an attack."""
-        return self.decide(run_surrogate(self.network, x, p))
+        return self._scores(run_surrogate(self.network, x, p))
 
     def logits(self, x: Tensor) -> Tensor:
         """The sensors' outputs, as float64 [batch, sensors]."""
         check_shape(x, self.input_shape, self.domain)
-        parts = x.split(chunk_size(self.network, x))
-        logits = torch.cat([run(self.network, part) for part in parts]).double()
+        network = self.network
+        if len(network) == 1 and isinstance(smoothed := network[0], Smoothed):
+            run(smoothed.base, x[:0])  # type: ignore[arg-type]  # names a layer that does not fit
+            logits = smoothed.vote(x, self._is_settled)
+        else:
+            logits = torch.cat([run(network, part) for part in x.split(chunk_size(network, x))])
+        return self._checked(logits.double(), x)
+
+    def _is_settled(self, logits: Tensor, lower: Tensor, upper: Tensor) -> Tensor:
+        """Whether every logit between the bounds gives the class that `logits` give."""
+        classes = self._scores(self._checked(logits, logits)).argmax(1)
+        settled = torch.zeros_like(classes, dtype=torch.bool)
+        for y, rows in by_class(classes, len(classes)):
+            settled[rows] = holds(self.margins(Box(lower[rows], upper[rows]), y))
+        return settled
+
+    def _checked(self, logits: Tensor, x: Tensor) -> Tensor:
         expected = len(self.reasoner.kb.sensors) if self.reasoner else logits.shape[-1]
         if logits.shape != (len(x), expected):
             raise InputError(f"the network gives {list(logits.shape)}, not {[len(x), expected]}")
@@ -73,6 +102,12 @@ class Classifier(nn.Module):
         return logits
 
     def decide(self, logits: Tensor) -> Tensor:
+        """The class scores for these logits. They are NaN where a smoothed model abstains."""
+        unknown = logits.isnan().any(1, keepdim=True)
+        scores = self._scores(logits.masked_fill(unknown, 0))
+        return self.precision.finish(scores).masked_fill(unknown, torch.nan)
+
+    def _scores(self, logits: Tensor) -> Tensor:
         if self.reasoner:
             return self.reasoner.scores(logits)
         if self.columns is not None:
@@ -91,7 +126,9 @@ class Classifier(nn.Module):
             reasoner = self._reasoner("certifying against faulty sensors")
             return reasoner.margins(bounds, y, method or Method(reasoner.best_method), faults)
         readout = self._readout(bounds)
-        return bounds.lower(readout[y] - torch.cat([readout[:y], readout[y + 1 :]]))
+        rivals = torch.cat([readout[:y], readout[y + 1 :]])
+        least = self.precision.least_margin(bounds, readout[y], rivals)
+        return bounds.lower(readout[y] - rivals) - least
 
     def differences(self, bounds: LogitBounds) -> Tensor:
         """[batch, i, j]: lower bounds on score[i] - score[j], for a model without reasoning."""
@@ -105,7 +142,7 @@ class Classifier(nn.Module):
         return self.reasoner
 
     def _readout(self, bounds: LogitBounds) -> Tensor:
-        return self.decide(torch.eye(bounds.sensors, device=bounds.magnitude.device)).T
+        return self._scores(torch.eye(bounds.sensors, device=bounds.magnitude.device)).T
 
     def without_reasoning(self) -> "Classifier":
         """The same sensors, deciding by the class sensors alone."""
@@ -128,6 +165,7 @@ class Classifier(nn.Module):
         elif self.columns is not None:
             raise InputError("the model does not say which atoms its other outputs sense")
         ruled, kb = copy.copy(self), KnowledgeBase.parse(text, sensors, source=source)
+        ruled.precision = OWN  # lipsense runs a model that has rules
         ruled.reasoner = (self.reasoner.replace if self.reasoner else Reasoner)(
             kb=kb, class_atoms=atoms
         )
@@ -173,18 +211,35 @@ def check_range(x: Tensor, domain: Domain) -> None:
         )
 
 
+def best_class(scores: Tensor) -> Tensor:
+    return scores.argmax(1).masked_fill(scores.isnan().all(1), ABSTAIN)
+
+
+def by_class(classes: Tensor, size: int) -> Iterator[tuple[int, Tensor]]:
+    """Rows in batches of one class, because those share their matrix C. Class -1 is left out."""
+    if len(classes) == 1:
+        labels, counts, order = classes.tolist(), [1], torch.zeros_like(classes)
+    else:
+        ordered, order = classes.sort(stable=True)
+        labels, counts = torch.stack(ordered.unique_consecutive(return_counts=True)).tolist()
+    for y, rows in zip(labels, order.split(counts), strict=True):
+        yield from ((y, part) for part in rows.split(size) if y != ABSTAIN)
+
+
 def as_classifier(model: nn.Module, x: Tensor | None = None) -> Classifier:
-    """With inputs x, a module that has its own `forward` is converted."""
-    if type(model) is not Classifier:
-        try:
-            return Classifier(model)
-        except UnknownLayerError:
-            if x is None:
-                raise
-        check_shape(x, None, None)
-        check_range(x, None)
-        return Classifier(convert(model, x), input_shape=x.shape[1:])
-    refuse_hooks(model)
-    frozen = copy.copy(model)  # freezing again catches layers that were swapped in or hooked
-    frozen._modules = {"network": freeze(model.network)}
-    return frozen
+    """A `Classifier` frozen afresh, which catches layers that were swapped in or hooked.
+
+    Any other module is wrapped. Given inputs x, the wrapper stands for the module as its user runs
+    it, in its own dtype.
+    """
+    if type(model) is Classifier:
+        refuse_hooks(model)
+        frozen = copy.copy(model)
+        frozen._modules = {"network": freeze(model.network)}
+        return frozen
+    if x is None:
+        return Classifier(model)
+    check_shape(x, None, None)
+    check_range(x, None)
+    network, precision = read_module(model, x)
+    return Classifier(network, input_shape=x.shape[1:], precision=precision)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lipsense.certification import ABSTAIN, certify
+from lipsense.certification import certify
 from lipsense.data import Split, read_inputs
 from lipsense.data.table import read_budgets
 from lipsense.devices import choose_device
@@ -25,7 +25,7 @@ from lipsense.experiment.inputs import (
 )
 from lipsense.experiment.settings import Settings, show_budget
 from lipsense.experiment.tables import UNITS, Row, Table, rows_as_csv
-from lipsense.model import Classifier
+from lipsense.model import ABSTAIN, Classifier
 from lipsense.reasoning.explanation import deciding_rules
 from lipsense.threat import check_budget
 

@@ -5,9 +5,12 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from lipsense.threat import MAX_BUDGET
+
 Margins = Callable[[Tensor, Tensor], Tensor]  # rows [n], eps [n] -> lower bounds [n, rivals]
 _TOLERANCE = 1e-4
 _SHORT = 1 - 1e-6  # aim just short of a root, where the margin is still positive
+_FIRST = 2.0**-10
 
 
 def holds(margins: Tensor) -> Tensor:
@@ -15,35 +18,32 @@ def holds(margins: Tensor) -> Tensor:
     return ((margins > 0) & margins.isfinite()).all(1)
 
 
-def largest_radius(margins: Margins, eps: Tensor, at_eps: Tensor, steps: int) -> Tensor:
-    """The largest budget that was tried and held, given the margins at `eps`.
+def largest_radius(margins: Margins, start: Tensor, at_start: Tensor, steps: int) -> Tensor:
+    """The largest budget that was tried and held, from `start` and the margins there.
 
-    Each try is the first root of the rivals' secants, which is exact for a Lipschitz bound. Only a
-    try that holds counts, so the result is sound however the margins bend.
+    A try is the first root of the rivals' secants through the last two tries, which is exact for a
+    Lipschitz bound. Where secants stall it bisects. Only a try that holds counts, so the result is
+    sound however the margins bend. A sample that fails at `start` keeps that.
     """
-    rows = torch.arange(len(eps), device=eps.device)
-    low, at_low = torch.zeros_like(eps), margins(rows, torch.zeros_like(eps))
-    high = torch.full_like(eps, torch.inf)
-    other, at_other = low.clone(), at_low.clone()  # the secants' second point
-    alive = holds(at_low) | holds(at_eps)
-    tried, found = eps, at_eps
-    for step in range(steps + 1):
-        good = holds(found)
-        won, lost = rows[good], rows[~good]
-        climbing = won[high[won].isinf()]
-        other[climbing], at_other[climbing] = low[climbing], at_low[climbing]
-        low[won], at_low[won] = tried[good], found[good]
-        high[lost] = other[lost] = tried[~good]
-        at_other[lost] = found[~good]
-
-        fall = (at_low - at_other) / (other - low)[:, None]
-        root = low + (at_low / fall).where(fall > 0, torch.inf).amin(1)
-        alive &= torch.minimum(root, high) > low * (1 + _TOLERANCE)
-        rows = alive.nonzero()[:, 0]
-        if step == steps or not len(rows):
+    low, high = start, torch.where(holds(at_start), torch.inf, start)
+    last, at_last, tried = start, at_start, (2 * start).where(start > 0, _FIRST)
+    moves = [torch.full_like(start, torch.inf)] * 2
+    for step in range(steps):
+        alive = (high > low * (1 + _TOLERANCE)) & (low < MAX_BUDGET)
+        if not len(rows := alive.nonzero()[:, 0]):
             break
-        blind = torch.where(high.isinf(), (4 * low).clamp_min(1e-3), (low + high) / 2)
-        trusted = (root < high) & (high.isinf() | (step % 3 < 2))  # secants can creep: bisect too
-        tried = (root * _SHORT).where(trusted, blind)[rows]
-        found = margins(rows, tried)
+        found = at_last.index_copy(0, rows, margins(rows, tried[rows]))
+        good = holds(found)
+        low, high = tried.where(alive & good, low), tried.where(alive & ~good, high)
+
+        fall = (at_last - found) / (tried - last)[:, None]
+        root = (tried + (found / fall).where(fall > 0, torch.inf).amin(1)) * _SHORT
+        near = 0.9 * _TOLERANCE  # a try this close to one end of the bracket can close it
+        guess = root.clamp(low * (1 + near), high * (1 - near))
+        inside = (root > low * (1 - near)) & (root < high * (1 + near)) & (root > 0)
+        leap = 4.0 ** (1 + step // 6 * 3)  # a radius may be of any magnitude
+        blind = torch.where(low > 0, (low * high).sqrt().minimum(low * leap), high / leap**2)
+        guess = guess.where(inside & ((guess - tried).abs() < moves[0] / 2), blind)
+        moves = [moves[1], (guess - tried).abs()]
+        last, at_last, tried = tried, found, guess.clamp_max(MAX_BUDGET)
     return low

@@ -8,17 +8,17 @@ from typing import Any
 import torch
 from torch import nn
 
-from lipsense import layers, limits
-from lipsense.container import Header, Tensors, as_python, read, write
+from lipsense import limits
+from lipsense.container import Header, Tensors, as_python, read, within, write
 from lipsense.errors import InputError
 from lipsense.files import digest
 from lipsense.model import Classifier, as_classifier
-from lipsense.network import NESTED, SETTINGS, settings_of
+from lipsense.network.precision import OWN, Precision
+from lipsense.network.registry import TYPES, settings_of, type_of
 from lipsense.reasoning.decision import Reasoner
 from lipsense.reasoning.interface import Interface
 from lipsense.reasoning.knowledge_base import KnowledgeBase
 
-_KINDS = {kind.__name__: kind for kind in SETTINGS}
 _FIELDS = ("input_shape", "domain", "classes", "columns", "settings")
 
 
@@ -26,7 +26,7 @@ def _describe_layer(layer: nn.Module) -> Any:
     """A sequence of layers is a list."""
     if isinstance(layer, nn.Sequential):
         return list(map(_describe_layer, layer))
-    parts = {name: _describe_layer(getattr(layer, name)) for name in NESTED.get(type(layer), ())}
+    parts = {name: _describe_layer(getattr(layer, name)) for name in type_of(layer).branches}
     return {"type": type(layer).__name__, **settings_of(layer), **parts}
 
 
@@ -42,29 +42,21 @@ def describe(model: Classifier) -> Header:
             "closed_world": reasoner.kb.closed_world,
             "interface": reasoner.interface and asdict(reasoner.interface),
         }
+    if model.precision != OWN:
+        header["precision"] = asdict(model.precision)
     return header | {name: getattr(model, name) for name in _FIELDS}
 
 
-def _build(descriptions: list[Any], tensors: Tensors, prefix: str) -> nn.Sequential:
+def _build(description: Any, tensors: Tensors) -> nn.Module:
     """Layers without memory, so that absurd sizes in a header cost nothing."""
-    network = nn.Sequential()
-    for index, description in enumerate(descriptions):
-        name = f"{prefix}{index}."
-        if isinstance(description, list):
-            network.append(_build(description, tensors, name))
-            continue
-        kind = _KINDS[description["type"]]
-        arguments = {key: description[key] for key in SETTINGS[kind]}
-        arguments = {key: tuple(v) if isinstance(v, list) else v for key, v in arguments.items()}
-        limits.check_layer(arguments)
-        for part in NESTED.get(kind, ()):
-            arguments[part] = _build(description[part], tensors, f"{name}{part}.")
-        if kind is layers.Affine:
-            arguments["scale"] = arguments["shift"] = torch.empty(tensors[f"{name}scale"].shape)
-        elif kind in (nn.Linear, nn.Conv2d):
-            arguments["bias"] = f"{name}bias" in tensors
-        network.append(kind(**arguments))
-    return network
+    if isinstance(description, list):
+        return nn.Sequential(*(_build(d, within(tensors, n)) for n, d in enumerate(description)))
+    kind = {module.__name__: kind for module, kind in TYPES.items()}[description["type"]]
+    arguments = {key: description[key] for key in kind.settings}
+    arguments = {key: tuple(v) if isinstance(v, list) else v for key, v in arguments.items()}
+    limits.check_layer(arguments, kind.limits)
+    branches = {name: _build(description[name], within(tensors, name)) for name in kind.branches}
+    return kind.build(arguments | branches, tensors)
 
 
 def fingerprint(model: Classifier) -> str:
@@ -78,7 +70,7 @@ def assemble(header: Header, tensors: Tensors) -> Classifier:
     if not all(tensor.is_floating_point() for tensor in tensors.values()):
         raise InputError("its weights are not floating-point numbers")
     with torch.device("meta"):
-        network = _build(header["layers"], tensors, "")
+        network = _build(list(header["layers"]), tensors)
     network.load_state_dict(tensors, assign=True)
     if header["input_shape"]:
         limits.check_activations(network, torch.empty(0, *header["input_shape"]))
@@ -88,7 +80,9 @@ def assemble(header: Header, tensors: Tensors) -> Classifier:
         kb = KnowledgeBase.parse(stored["rules"], stored["sensors"], **facts)
         interface = Interface(**stored["interface"]) if stored.get("interface") else None
         reasoner = Reasoner(kb, stored["class_atoms"], stored["decision"], interface)
-    return Classifier(network, reasoner, **{name: header[name] for name in _FIELDS}).eval()
+    fields = {name: header[name] for name in _FIELDS}
+    precision = Precision(**header.get("precision", {}))
+    return Classifier(network, reasoner, **fields, precision=precision).eval()
 
 
 def save(model: nn.Module, path: str | os.PathLike[str]) -> None:

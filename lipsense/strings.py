@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from lipsense.certification import Certificate, Sensing
+from lipsense.certification import Certificate, OneCallCertifier
 from lipsense.errors import InputError
 from lipsense.model import as_classifier
 from lipsense.reasoning.knowledge_base import MAX_LOGIT, KnowledgeBase
@@ -55,19 +55,20 @@ class StringReader(nn.Module):
         The step from the images' class margins to the string loses nothing.
         """
         check_budget(norm, eps := float(eps))
-        sensing = Sensing(self.model, self._images(x), norm, certifier)
-        if sensing.engine.confidence is not None:
+        images = self._images(x)
+        reader = OneCallCertifier(self.model, images, norm, certifier=certifier)
+        if reader.stages[0].confidence is not None:
             raise InputError("a string's certificate needs bounds that are proofs")
-        world = self._world(sensing.scores)
+        batch = reader.prepare(images)
+        world = self._world(batch.scores)
         symbols, places = self._symbols(world), torch.arange(self.length, device=x.device)
         # The reader refuses larger scores, so this covers its rounding too.
-        slack = self.kb.rounding(sensing.scores.new_tensor(_MAX_SCORE))
+        slack = self.kb.rounding(batch.scores.new_tensor(_MAX_SCORE))
 
-        def margins(rows: Tensor, budget: Tensor) -> Tensor:
-            images = (rows[:, None] * self.length + places).flatten()
-            leads = sensing.margins(
-                images, budget.repeat_interleave(self.length), symbols.flatten()
-            )
+        def margins(rows: Tensor, budget: Tensor, stages: int | None) -> Tensor:
+            chosen = (rows[:, None] * self.length + places).flatten()
+            budgets = budget.repeat_interleave(self.length)
+            leads = batch.margins(chosen, budgets, stages, symbols.flatten())
             leads = leads.unflatten(0, (len(rows), self.length)).flatten(1)
             known = (leads.abs() <= MAX_LOGIT).all(1, keepdim=True)
             # Each world has one symbol a place, so only differences from the chosen one count.
@@ -76,7 +77,7 @@ class StringReader(nn.Module):
             found = self.kb.world_margin(world[rows], corner, corner)[:, None] - slack
             return found.where(known, torch.nan)
 
-        return sensing.certificate(margins, symbols, eps, "exact", search)
+        return batch.certificate_of(margins, symbols, eps, search, "exact")
 
     def _images(self, x: Tensor) -> Tensor:
         if not isinstance(x, Tensor) or x.ndim < 3 or x.shape[1] != self.length:

@@ -13,7 +13,7 @@ from lipsense.bounds.base import Certifier
 from lipsense.bounds.interval import Interval
 from lipsense.errors import InputError
 from lipsense.margins import probability_margins
-from lipsense.model import Classifier, as_classifier
+from lipsense.model import Classifier, as_classifier, by_class
 from lipsense.network import refuse_hooks
 from lipsense.search import holds
 from lipsense.specification import LogitBounds, Tightest
@@ -159,7 +159,7 @@ class PreparedReceiver:
             pairs = self.prepared[model].items()
             return Tightest.of([e.bounds(p[rows], radii[ball][rows]) for ball, (e, p) in pairs])
 
-        for y, rows in certification.by_class(classes, classes >= 0, self.batch_size):
+        for y, rows in by_class(classes, self.batch_size):
             for index, expert in enumerate(experts):
                 margins[rows, index] = expert.margins(bounds(expert, rows), y)
         for detector in self.bounded[len(experts) :]:
@@ -205,7 +205,6 @@ class PreparedReceiver:
             certifier=certifier.name,
             reasoning=max(methods, default=None),
             confidence=CONFIDENCE if certifier.noise == "ball" else None,
-            search_seconds=0.0,
             max_psr_db=best,
         )
 

@@ -8,6 +8,7 @@ from lipsense.bounds.base import Certifier
 from lipsense.bounds.regional import Regional
 from lipsense.errors import InputError
 from lipsense.layers import Regions
+from lipsense.network.precision import OWN, Precision
 from lipsense.threat import Domain, Units
 
 CERTIFIERS = {
@@ -29,6 +30,7 @@ def create(
     norm: str,
     domain: Domain,
     units: Units = None,
+    precision: Precision = OWN,
 ) -> Certifier:
     if name not in CERTIFIERS:
         raise InputError(f"unknown certifier {name!r}; choose from {', '.join(CERTIFIERS)}")
@@ -39,9 +41,11 @@ def create(
         ):
             assert isinstance(part, nn.Sequential)  # it is frozen
             own = None if units is None else regions.crops(units[None])[index][0]
-            parts.append(create(name, part, x, norm, domain, own))
+            parts.append(create(name, part, x, norm, domain, own, precision))
         return Regional(parts, regions, example)
     try:
-        return pkgutil.resolve_name(CERTIFIERS[name])(network, example, norm, domain, units)
+        return pkgutil.resolve_name(CERTIFIERS[name])(
+            network, example, norm, domain, units, precision
+        )
     except InputError as error:
         raise InputError(f"the certifier {name} does not apply: {error}") from None

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 
 from torch import Tensor, nn
 
+from lipsense.network.precision import OWN, Precision
 from lipsense.specification import ROUNDOFF, LogitBounds
 from lipsense.threat import Domain, Units
 
@@ -14,7 +15,7 @@ class Certifier(ABC):
     confidence: float | None = None  # None for a proof
     affine = False  # whether each lower bound falls in a straight line with the budget
     batch_size = 500
-    search_steps = 24  # bounds that the search for a sample's radius may spend
+    search_steps = 48  # bounds that the search for a sample's radius may spend
 
     def __init__(
         self,
@@ -23,7 +24,9 @@ class Certifier(ABC):
         norm: str,
         domain: Domain,
         units: Units = None,
+        precision: Precision = OWN,
     ) -> None:
+        self.precision = precision
         self.network, self.norm, self.domain, self.units = network, norm, domain, units
         self.largest_unit = 1.0 if units is None else units.max().item() * (1 + ROUNDOFF)
         self.set_up(example)

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor, nn
 
 from lipsense.bounds.base import Certifier
-from lipsense.bounds.gain import Gain, gains_along, leading_scaling
+from lipsense.bounds.drift import Drift
+from lipsense.bounds.gain import leading_scaling
 from lipsense.model import as_classifier
-from lipsense.network import CHUNK, run
+from lipsense.network import run
+from lipsense.network.frozen import gains_along
 from lipsense.specification import ROUNDOFF, LogitBounds
 from lipsense.threat import check_budget
-
-_OVERFLOW = 1e38  # no allowance covers a value that leaves float32's range
 
 
 def layer_constants(model: nn.Module, x: Tensor, norm: str = "linf") -> list[tuple[str, float]]:
@@ -32,12 +32,12 @@ class _Ball(LogitBounds):
     logits: Tensor
     change: tuple[Tensor, Tensor]
     head: Tensor | None
+    head_gain: float
     error: Tensor  # [batch]: how far rounding can move any logit, at two inputs together
 
     def __post_init__(self) -> None:
         self.sensors = self.logits.shape[1]
-        reach = self.change[0] * (1 if self.head is None else self.head.abs().sum(1).max())
-        self.magnitude = self.logits.abs().amax(1) + reach + self.error
+        self.magnitude = self.logits.abs().amax(1) + self.change[0] * self.head_gain + self.error
 
     def lower(self, matrix: Tensor) -> Tensor:
         rows = matrix if self.head is None else matrix @ self.head  # the tight pairwise bound
@@ -54,50 +54,25 @@ class Radius(Certifier):
     affine, batch_size = True, 10_000
 
     def set_up(self, example: Tensor) -> None:
-        network, norm = self.network, self.norm
-        self.gains, self.root = gains_along(network, example), math.sqrt(example[0].numel())
-        last = network[-1] if len(network) else None
+        network, units = self.network, self.units
+        gains, last = gains_along(network, example), network[-1] if len(network) else None
         self.head = last.weight.detach().double() if isinstance(last, nn.Linear) else None
-        first, factor = (0, 1.0) if self.units is None else leading_scaling(network, self.units)
+        self.head_gain = 1.0 if self.head is None else gains.pop().linf
+        if units is None and self.precision.dtype:
+            units = torch.ones_like(example[0], dtype=torch.float64)
+        first, factor = (0, 1.0) if units is None else leading_scaling(network, units)
+        spread = math.sqrt(example[0].numel()) * (1 + ROUNDOFF) if self.norm == "linf" else 1.0
         unit = example.new_tensor(factor, dtype=torch.float64)
-        self.slopes = unit, unit * (self.root * (1 + ROUNDOFF) if norm == "linf" else 1)
-        for gain in self.gains[first : None if self.head is None else -1]:
+        self.slopes = unit, unit * spread
+        for gain in gains[first:]:
             self.slopes = gain.stretch(*self.slopes)
-        self.scaling, self.factor = network[:first], factor
-        # Rounding errors are linear in max|x|, in 1, and in the largest value after the scaling.
-        # The last keeps one feature in small units from magnifying another's large values.
-        sizes, offsets, scaled = torch.eye(3, dtype=torch.float64, device=example.device)
-        size, error = (sizes, sizes * self.root), (sizes * 0, sizes * 0)
-        self.peak, self.early = sizes, error[0]
-        for index, gain in enumerate(self.gains):
-            if index == first > 0:
-                self.early, size = error[0], (scaled, scaled * self.root)
-            self.peak = self.peak.maximum(gain.linf * size[0] + gain.offset * offsets)
-            local = gain.rounding * (gain.linf * size[0] + gain.offset * offsets) + 1e-37 * offsets
-            error = _grown(gain, error, local)
-            size = _grown(gain, size, local + gain.offset * offsets)
-        self.error = error[0]
+        sizes = self.largest_unit, factor, spread
+        self.drift = Drift(network, example, self.precision, first, *sizes)
 
     def prepare(self, x: Tensor, logits: Tensor) -> Tensor:
-        raw = scaled = _largest(x)
-        if len(self.scaling):
-            scaled = torch.cat([_largest(run(self.scaling, part)) for part in x.split(CHUNK)])
-        return torch.cat([logits, raw, scaled], 1)
+        return torch.cat([logits, self.drift.prepare(x)], 1)
 
     def bounds(self, prepared: Tensor, eps: Tensor) -> LogitBounds:
-        raw = prepared[:, -2] + eps * self.largest_unit
-        scaled = prepared[:, -1] + eps * self.factor + 2 * (self.early[0] * raw + self.early[1])
-        sizes = torch.stack([raw, torch.ones_like(raw), scaled], 1)
-        error = (2 * sizes @ self.error).where(sizes @ self.peak < _OVERFLOW, torch.inf)
         change = eps * self.slopes[0], eps * self.slopes[1]
-        return _Ball(prepared[:, :-2], change, self.head, error)
-
-
-def _largest(x: Tensor) -> Tensor:
-    return torch.maximum(-x.flatten(1).amin(1), x.flatten(1).amax(1)).double()[:, None]
-
-
-def _grown(gain: Gain, norms: tuple[Tensor, Tensor], added: Tensor) -> tuple[Tensor, Tensor]:
-    """Both norms of a vector after the layer, when up to `added` then joins each of its entries."""
-    linf, l2 = gain.stretch(*norms)
-    return linf + added, l2 + added * math.sqrt(gain.outputs)
+        error = self.drift.error(prepared[:, -4:], eps)
+        return _Ball(prepared[:, :-4], change, self.head, self.head_gain, error)

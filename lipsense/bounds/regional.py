@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from lipsense import layers
 from lipsense.bounds.base import Certifier
 from lipsense.network import CHUNK, run
+from lipsense.network.precision import Precision
 from lipsense.specification import ROUNDOFF, LogitBounds
 
 
@@ -25,11 +26,16 @@ class _Joined(LogitBounds):
     still: list[LogitBounds] | None
     overlap: float
     summed: bool
+    precision: Precision
 
     def __post_init__(self) -> None:
         self.widths = [part.sensors for part in self.whole]
         self.sensors = self.widths[0] if self.summed else sum(self.widths)
-        self.magnitude = torch.stack([part.magnitude for part in self.whole]).sum(0)
+        sizes = torch.stack([part.magnitude for part in self.whole])
+        self.rounding = (len(sizes) + 4) ** 2 * ROUNDOFF + self.precision.relative(len(sizes))
+        self.magnitude = sizes.sum(0) * (1 + self.rounding)
+        if self.precision.dtype:  # the sum could overflow
+            self.magnitude[self.magnitude > self.precision.limits.max] = torch.inf
 
     def lower(self, matrix: Tensor) -> Tensor:
         blocks = [matrix] * len(self.whole) if self.summed else matrix.split(self.widths, 1)
@@ -44,7 +50,7 @@ class _Joined(LogitBounds):
             losses = functools.reduce(torch.hypot, centres - apart).abs()
             least = least.maximum(centres.sum(0) - math.sqrt(self.overlap) * losses)
         size = self.magnitude[:, None] * matrix.abs().sum(1)
-        return least - size * ((len(self.whole) + 4) ** 2 * ROUNDOFF)
+        return least - size * self.rounding
 
 
 class Regional(Certifier):
@@ -74,7 +80,9 @@ class Regional(Certifier):
             return [part.bounds(piece.unflatten(1, shape), budget) for part, piece, shape in parts]
 
         still = within(eps * 0) if self.shares else None
-        return _Joined(within(eps), still, self.overlap, self.regions.summed)
+        return _Joined(
+            within(eps), still, self.overlap, self.regions.summed, self.parts[0].precision
+        )
 
     def _prepared(self, x: Tensor) -> list[Tensor]:
         pairs = zip(self.parts, self.regions.crops(x), strict=True)

@@ -7,13 +7,13 @@ from torch import Tensor, nn
 
 from lipsense import bounds, storage, team
 from lipsense.certification import default_certifier
-from lipsense.conversion import convert
 from lipsense.data import HELD_OUT, Dataset
 from lipsense.errors import InputError, listing
 from lipsense.experiment.inputs import count_scores
 from lipsense.experiment.settings import Options, Settings
 from lipsense.files import read_text
 from lipsense.model import Classifier
+from lipsense.network.conversion import convert
 from lipsense.plugins import is_reference, user_module
 from lipsense.reasoning.decision import Reasoner
 from lipsense.reasoning.knowledge_base import KnowledgeBase

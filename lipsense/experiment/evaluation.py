@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lipsense import team
 from lipsense.attack import pgd
-from lipsense.certification import Certificate, certify
+from lipsense.certification import Certificate, OneCallCertifier
 from lipsense.container import Header, Tensors, within
 from lipsense.data import Split
 from lipsense.devices import clock, device_of
@@ -18,6 +18,7 @@ from lipsense.errors import UnsoundCertificateError
 from lipsense.journal import Journal
 from lipsense.model import Classifier
 from lipsense.team import progress_bar
+from lipsense.threat import GivenUnits
 
 _CROSS_CHECK_STEPS = 8
 _CHUNK = 250
@@ -75,10 +76,16 @@ def _outcomes(
     effort: dict[str, Any],
 ) -> Iterator[Outcome]:
     timed = []
+    norm, eps, units = threat.values()
     for name, method in pairs:
         start = clock(test.x.device)
-        found = certify(model, test.x, certifier=name, reasoning=method, **threat)
-        timed.append((found, clock(test.x.device) - start - found.search_seconds))
+        how = {"units": units, "certifier": name, "reasoning": method}
+        with torch.no_grad(), torch.random.fork_rng():
+            torch.manual_seed(effort["seed"])  # smoothing draws its noise from this seed
+            batch = OneCallCertifier(model, test.x, norm, **how).prepare(test.x)
+            batch.certificate(eps, search=False)  # what is timed leaves out the search
+            seconds = clock(test.x.device) - start
+            timed.append((batch.certificate(eps, search=True), seconds))
     proven = torch.stack([c.certified & (c.prediction == test.y) for c, _ in timed]).any(0)
 
     def attack(rows: Tensor, **less: Any) -> Tensor:
@@ -119,7 +126,7 @@ def evaluate(
     methods: Sequence[str | None],
     seed: int,
     *,
-    units: Sequence[float] | None = None,
+    units: GivenUnits = None,
     journal: Journal = Journal(),  # noqa: B008
     **full: int,
 ) -> list[Outcome]:

@@ -1,17 +1,18 @@
 """Layers with proven Lipschitz constants, as ordinary `nn.Module`s."""
 
 from lipsense.layers.affine import Affine
+from lipsense.layers.branches import Concat, Residual
 from lipsense.layers.distance import LinfDistance, SortNetLayer
 from lipsense.layers.groupsort import GroupSort, MaxMin
 from lipsense.layers.linear import AOLConv2d, OrthogonalConv2d, OrthogonalLinear, RowL1Linear
 from lipsense.layers.regions import Regions
-from lipsense.layers.residual import Residual
 from lipsense.layers.smoothed import Smoothed
 from lipsense.layers.summaries import Summaries
 
 __all__ = [
     "AOLConv2d",
     "Affine",
+    "Concat",
     "GroupSort",
     "LinfDistance",
     "MaxMin",

@@ -16,18 +16,29 @@ def _floating(values: Values) -> Tensor:
 
 
 class Affine(nn.Module):
-    """y = x * scale + shift. Each is one number, or one for each channel (dimension 1) of x."""
+    """y = x * scale + shift. Each is one number, or one for each channel (dimension 1) of x.
+
+    If the shift stands for a sum, as in batch normalisation, `shift_terms` adds up the magnitudes
+    of its terms. It only sizes the rounding allowance.
+    """
 
     scale: Tensor
     shift: Tensor
+    shift_terms: Tensor | None
 
-    def __init__(self, scale: Values = 1.0, shift: Values = 0.0) -> None:
+    def __init__(
+        self, scale: Values = 1.0, shift: Values = 0.0, shift_terms: Tensor | None = None
+    ) -> None:
         super().__init__()
         pair = torch.broadcast_tensors(*(_floating(v) for v in (scale, shift)))
         if pair[0].ndim > 1:
             raise InputError("Affine takes numbers, or vectors with one entry a channel")
-        self.register_buffer("scale", pair[0].reshape(-1).clone())
-        self.register_buffer("shift", pair[1].reshape(-1).clone())
+        device = pair[0].device if pair[1].is_cpu else pair[1].device  # a number is on the CPU
+        for name, values in zip(("scale", "shift"), pair, strict=True):
+            self.register_buffer(
+                name, values.new_empty(values.numel(), device=device).copy_(values)
+            )
+        self.register_buffer("shift_terms", shift_terms)
 
     @classmethod
     def normalise(cls, mean: Values, std: Values) -> "Affine":

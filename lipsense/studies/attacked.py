@@ -9,7 +9,7 @@ from scipy.linalg import hadamard
 from torch import Tensor
 
 from lipsense import layers, rules, training
-from lipsense.certification import Sensing, certify
+from lipsense.certification import OneCallCertifier, certify
 from lipsense.data import Split
 from lipsense.errors import InputError, UnsoundCertificateError
 from lipsense.experiment import tables
@@ -63,8 +63,9 @@ def _sensor(study: Study, name: str, eps: float, holds: Tensor, poison: float) -
 @torch.no_grad()
 def _defence(model: Classifier, test: Split, norm: str, eps: float) -> float:
     """The paper's measure: 1 plus the mean certified lead of the true class's probability."""
-    sensing, rows = Sensing(model, test.x, norm, None), torch.arange(len(test)).to(test.y)
-    margins = sensing.margins(rows, sensing.scores.new_full(rows.shape, eps), test.y)
+    batch = OneCallCertifier(model, test.x, norm).prepare(test.x)
+    rows = torch.arange(len(test)).to(test.y)
+    margins = batch.margins(rows, batch.scores.new_full(rows.shape, eps), None, test.y)
     return 1 + probability_margins(margins).amin(1).mean().item()
 
 

@@ -61,8 +61,9 @@ def _outcomes(
     for certifier in settings.certifier or [default_certifier(reader.model, settings.norm)]:
         reader.certify(strings.x[:1], settings.norm, eps, certifier=certifier, search=False)
         start = clock(device)
+        reader.certify(strings.x, settings.norm, eps, certifier=certifier, search=False)
+        seconds = clock(device) - start
         found = reader.certify(strings.x, settings.norm, eps, certifier=certifier)
-        seconds = clock(device) - start - found.search_seconds
         found = replace(found, prediction=_number(found.prediction))
         yield judge(found, labels, found.prediction == labels, alive, True, seconds)
 

@@ -10,10 +10,11 @@ from torch import nn
 from torch.testing import assert_close
 
 from lipsense import InputError, bounds, certify, layers
-from lipsense.bounds import gain, interval
+from lipsense.bounds import interval
 from lipsense.bounds.lirpa import compat
 from lipsense.bounds.lirpa.lowering import lower
 from lipsense.network import freeze, run
+from lipsense.network.registry import TYPES
 from networks import NETWORKS, SHAPE, is_sound, make
 
 LIRPA = ["ibp", "crown-ibp", "cap", "crown", "alpha-crown"]
@@ -43,9 +44,10 @@ def test_lirpa_bounds_hold(lirpa, name, certifier, norm):
 
 
 def test_the_soundness_test_catches_a_constant_that_is_too_small(monkeypatch):
-    true_gain = gain.gain_of
+    kind = TYPES[layers.Affine]
+    true_gain = kind.gain
     monkeypatch.setattr(
-        gain, "gain_of", lambda *a: replace(true_gain(*a), linf=true_gain(*a).linf * 0.9)
+        kind, "gain", lambda *a: replace(true_gain(*a), linf=true_gain(*a).linf * 0.9)
     )
     assert not is_sound(make("distance"), "radius", "linf", 0.02)
 
@@ -57,11 +59,11 @@ def test_the_soundness_test_catches_a_box_that_is_too_small(monkeypatch):
 
 
 def test_the_soundness_test_catches_ignored_rounding(monkeypatch):
-    true_gain = gain.gain_of
     network = make("distance")
     nn.init.normal_(network[2].weight, 0, 1000)
     assert is_sound(network, "radius", "linf", 1e-5)
-    monkeypatch.setattr(gain, "gain_of", lambda *a: replace(true_gain(*a), rounding=0))
+    for kind in TYPES.values():
+        monkeypatch.setattr(kind, "relative_error", lambda *a: 0.0)
     assert not is_sound(network, "radius", "linf", 1e-5)
 
 
@@ -166,10 +168,10 @@ def test_a_second_certifier_sees_only_what_the_first_left(lirpa, monkeypatch):
     from lipsense.bounds.lirpa.certifiers import Crown
 
     network, x, asked, bounded = make("relu"), torch.rand(40, *SHAPE), [], Crown.bounds
-    eps = certify(network, x).radius.median().item()
+    eps = certify(network, x).radius.median().item() * 1.001
     first, second = (certify(network, x, eps=eps, certifier=c) for c in ("interval", "crown"))
     monkeypatch.setattr(Crown, "bounds", lambda *a: asked.append(len(a[1])) or bounded(*a))
-    both = certify(network, x, eps=eps, certifier="interval+crown")
+    both = certify(network, x, eps=eps, certifier="interval+crown", search=False)
     assert sum(asked) == (~first.certified).sum() > 0
     assert (both.certified >= (first.certified | second.certified)).all()
     assert both.certified.sum() > first.certified.sum()

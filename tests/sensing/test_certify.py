@@ -10,7 +10,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from lipsense import Classifier, InputError, certify, layers, pgd
-from lipsense.bounds.smoothing import least_probability
+from lipsense.layers.smoothed import least_probability
 from lipsense.rules import reasoner_for
 from lipsense.threat import NORMS, Ball
 from networks import NETWORKS, SHAPE, make

@@ -8,17 +8,17 @@ from typing import Any
 from torch import Tensor, fx, nn
 
 from lipsense import layers
-from lipsense.conversion.operations import (
+from lipsense.errors import InputError
+from lipsense.network import freeze
+from lipsense.network.conversion.operations import (
     ARITHMETIC,
-    LAYERS,
     RESHAPES,
     SHAPES,
     SOFTMAXES,
     affine,
     averages_pixels,
 )
-from lipsense.errors import InputError
-from lipsense.network import freeze
+from lipsense.network.registry import FUNCTIONS
 
 
 class _Proxy(fx.Proxy):
@@ -59,9 +59,18 @@ class Graph(fx.Interpreter):
                 raise InputError(f"the operation {self.called(node)} has no known bound here")
         if not isinstance(self.last, fx.Node) or self.last not in self.live:
             raise InputError("it must return one tensor of class scores")
-        for node in self.live - {self.last}:
-            if not self.users(node):
-                raise InputError(f"{self.called(node)} has a result that no layer reads")
+        self.dtypes = {self.env[node].dtype for node in self.live}
+        self.ending: str | None = None  # a last softmax or sigmoid, which `between` leaves off
+        for node in reversed(nodes[:-1]):  # a module may keep a value that its scores do not use
+            if node in self.live and node is not self.last and not self.users(node):
+                if not self._harmless(node):
+                    raise InputError(f"{self.called(node)} has a result that no layer reads")
+                self.live.remove(node)
+
+    def _harmless(self, node: fx.Node) -> bool:
+        """Whether any change that it makes to another tensor would be noticed."""
+        ours_or_torchs = node.op == "call_module" or "." not in self.called(node)
+        return ours_or_torchs and self.called(node) not in ("getattr", "apply")
 
     def run_node(self, n: fx.Node) -> Any:
         """Refuses a read of a tensor that has since changed in place, through any view of it."""
@@ -136,8 +145,10 @@ class Graph(fx.Interpreter):
         if name in SOFTMAXES and self._ends(node) and len(after) == 2:
             dim = module.dim if module else named.get("dim", (*args, None)[1])
             if dim in (1, -1, None) and after[1] > 1:  # it keeps the order of the classes
+                self.ending = SOFTMAXES[name]
                 return []
         if self._ends(node) and name.lower() == "sigmoid":  # one logit decides at 0, not at 1/2
+            self.ending = "sigmoid"
             return []
         if module is not None:
             return list(freeze(module))
@@ -152,6 +163,6 @@ class Graph(fx.Interpreter):
             ]
         if name == "mean" and len(before) == 4 and averages_pixels(args[1:], named):
             return [nn.AdaptiveAvgPool2d(1), *[nn.Flatten()] * (len(after) == 2)]
-        if name in LAYERS and node.args[:1] == (source,):
-            return list(freeze(LAYERS[name](*args[1:], **named)))
+        if name in FUNCTIONS and node.args[:1] == (source,):
+            return list(freeze(FUNCTIONS[name](*args[1:], **named)))
         raise InputError(f"the operation {name} has no known bound here")

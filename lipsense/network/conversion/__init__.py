@@ -1,36 +1,51 @@
 """Turns an ordinary module, with its own `forward`, into a sequence of known layers."""
 
-import copy
-
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
-from lipsense.conversion.graph import Graph
-from lipsense.errors import InputError
+from lipsense.errors import InputError, UnknownLayerError
+from lipsense.layers import Smoothed
 from lipsense.network import freeze, refuse_hooks, run
+from lipsense.network.conversion.graph import Graph
+from lipsense.network.frozen import copy_of
+from lipsense.network.precision import ENDINGS, OWN, Precision
 
 _CHECKED = 32  # inputs on which the result must agree with the module
 _TOLERANCE = 1e-3
 
 
-def _decisive(scores: Tensor, original: Tensor) -> list[Tensor]:
-    """The converted scores under each ending that conversion leaves off."""
-    endings = scores, scores.softmax(1), F.log_softmax(scores, 1), scores.sigmoid()
-    return [each.reshape(original.shape) for each in endings if each.numel() == original.numel()]
-
-
-@torch.inference_mode(False)  # inference tensors do not count their changes
-@torch.no_grad()
 def convert(module: nn.Module, x: Tensor) -> nn.Sequential:
     """What `module` computes in eval mode on inputs shaped like the batch x, as known layers.
 
     A last softmax or sigmoid is left off. The result is checked against the module on x.
     """
+    return _traced(module, x)[0]
+
+
+def read_module(module: nn.Module, x: Tensor) -> tuple[nn.Sequential, Precision]:
+    """A module's known layers, and the arithmetic in which it runs on inputs like x."""
+    dtypes, ending = {x.dtype, *(p.dtype for p in module.parameters())}, None
+    try:
+        network = freeze(module)
+    except UnknownLayerError:
+        network, graph = _traced(module, x)
+        dtypes, ending = dtypes | graph.dtypes, graph.ending
+    if any(isinstance(layer, Smoothed) for layer in network):
+        return network, OWN  # its certificate is about the votes that the module itself casts
+    squashed = ending is None and len(network) and isinstance(network[-1], nn.Sigmoid)
+    if squashed and run(network, x[:1]).shape[-1] > 1:
+        network, ending = network[:-1], "sigmoid"
+    floating = {dtype for dtype in dtypes if dtype.is_floating_point}
+    return network, Precision.of_module(network, floating, x.device, ending)
+
+
+@torch.inference_mode(False)  # inference tensors do not count their changes
+@torch.no_grad()
+def _traced(module: nn.Module, x: Tensor) -> tuple[nn.Sequential, Graph]:
     name = type(module).__name__
     for part in module.modules():
         refuse_hooks(part)
-    module, x = copy.deepcopy(module).eval(), x[:_CHECKED]
+    module, x = copy_of(module), x[:_CHECKED]
     like = next(module.parameters(), x)
     # An odd batch size keeps the batch apart from the other dimensions.
     x = torch.cat([x, torch.zeros(1, *x.shape[1:]).to(x)] * 3)[: max(len(x), 3) | 1].to(like.dtype)
@@ -39,7 +54,8 @@ def convert(module: nn.Module, x: Tensor) -> nn.Sequential:
             original, fewer = module(x.clone()), module(x[:2].clone())
             graph = Graph(nn.Sequential(module), x)
         network = freeze(nn.Sequential(*graph.between(graph.first, graph.last)))
-        endings = _decisive(run(network, x), original)
+        scores = run(network, x)
+        scores = ENDINGS[graph.ending](scores) if graph.ending else scores
     except torch.OutOfMemoryError:
         raise
     except (AssertionError, LookupError, RuntimeError, TypeError, ValueError) as error:
@@ -49,6 +65,7 @@ def convert(module: nn.Module, x: Tensor) -> nn.Sequential:
         raise InputError(
             f"cannot convert {name}: a sample's scores depend on the rest of its batch"
         )
-    if not any(bool(((each - original).abs() <= tolerance).all()) for each in endings):
+    same_size = scores.numel() == original.numel()
+    if not (same_size and ((scores.flatten() - original.flatten()).abs() <= tolerance).all()):
         raise InputError(f"cannot convert {name}: its traced layers give other scores than it does")
-    return network
+    return network, graph

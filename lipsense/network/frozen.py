@@ -1,0 +1,128 @@
+"""Freezing a module into known layers, and passing values, boxes or gains along them."""
+
+import copy
+import math
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
+
+from lipsense.errors import InputError, UnknownLayerError
+from lipsense.layers import Regions
+from lipsense.network.gain import Gain
+from lipsense.network.precision import OWN, Precision
+from lipsense.network.registry import REWRITES, TYPES, Box, full_name, type_of
+
+CHUNK = 500  # samples in one pass through the network
+_CONVOLVED = 100_000  # input values in one pass; float64 convolutions unfold a whole batch
+
+
+def refuse_hooks(module: nn.Module) -> None:
+    """Torch's older `spectral_norm` and `weight_norm` are hooks that only set a weight."""
+    shared = nn.modules.module
+    hooks = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
+    hooks += [*shared._global_forward_hooks.values(), *shared._global_forward_pre_hooks.values()]
+    hooked = any(type(hook) not in (SpectralNorm, WeightNorm) for hook in hooks)
+    if hooked or "forward" in vars(module) or type(module).__call__ is not nn.Module.__call__:
+        name = type(module).__name__
+        raise InputError(f"cannot bound {name}: a hook or __call__ may change what it computes")
+
+
+def copy_of(module: nn.Module) -> nn.Module:
+    """A deep copy in eval mode, even of a module that keeps a computed tensor."""
+
+    class Detaching(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):  # type: ignore[no-untyped-def]
+            if func is Tensor.__deepcopy__ and not args[0].is_leaf:
+                return args[0].detach().clone()
+            return func(*args, **kwargs or {})
+
+    with Detaching():
+        return copy.deepcopy(module).eval()
+
+
+def _known_layers(module: nn.Module) -> list[nn.Module]:
+    refuse_hooks(module)
+    kind = parametrize.type_before_parametrizations(module)
+    if isinstance(module, nn.Sequential) and type(module).forward is nn.Sequential.forward:
+        return [layer for child in module for layer in _known_layers(child)]
+    if computed := bool(module._forward_pre_hooks) or parametrize.is_parametrized(module):
+        module = copy_of(module)  # in train mode, computing a weight may update it
+        for hook in module._forward_pre_hooks.values():
+            hook(module, ())
+    if rewrite := REWRITES.get(full_name(kind)):
+        return [layer for part in rewrite(module) for layer in _known_layers(part)]
+    if kind not in TYPES or (computed and kind not in (nn.Linear, nn.Conv2d)):
+        raise UnknownLayerError(
+            f"cannot bound the layer {kind.__name__}; docs/guarantee.md lists the known ones, and "
+            "lipsense.convert takes a module that combines them"
+        )
+    return [TYPES[kind].freeze(module)]
+
+
+def freeze(module: nn.Module) -> nn.Sequential:
+    """The function that `module` computes in eval mode, as plain layers that share its weights."""
+    device = next((tensor.device.type for tensor in module.parameters()), "cpu")
+    with torch.no_grad(), torch.autocast(device, enabled=False):
+        found = _known_layers(module)
+    if len(found) > 1 and any(isinstance(layer, Regions) for layer in found):
+        raise InputError("Regions must be the whole network; put other layers in its networks")
+    return nn.Sequential(*found)
+
+
+def chunk_size(network: nn.Module, x: Tensor) -> int:
+    """How many samples like those of x pass through the network at once."""
+    if x.is_cpu and any(isinstance(layer, nn.Conv2d) for layer in network.modules()):
+        return max(1, min(CHUNK, _CONVOLVED // max(1, math.prod(x.shape[1:]))))
+    return CHUNK
+
+
+def run(network: nn.Sequential, x: Tensor) -> Tensor:
+    """The network as it is certified: distances in their weights' dtype, other sums in float64."""
+    for index, layer in enumerate(network):
+        try:
+            y = type_of(layer).run(layer, x)
+            if y.shape[0] != x.shape[0]:
+                raise ValueError("it would mix the samples of a batch")
+        except torch.OutOfMemoryError:
+            raise
+        except (RuntimeError, ValueError, IndexError) as error:
+            name, shape = type(layer).__name__, list(x.shape)
+            raise InputError(f"layer {index} ({name}) cannot take {shape}: {error}") from error
+        x = y
+    return x
+
+
+def run_surrogate(network: nn.Sequential, x: Tensor, p: float) -> Tensor:
+    """Nearly `run`, but quicker, and with gradients that suit an attack."""
+    for layer in network:
+        x = type_of(layer).surrogate(layer, x, p)
+    return x
+
+
+def run_exported(network: nn.Sequential, x: Tensor) -> Tensor:
+    """`run`, without our kernels."""
+    for layer in network:
+        x = type_of(layer).export(layer, x)
+    return x
+
+
+def propagate(
+    network: nn.Sequential, lower: Tensor, upper: Tensor, precision: Precision = OWN
+) -> Box:
+    """A box around the network's output in this precision, for every lower <= x <= upper."""
+    for layer in network:
+        lower, upper = type_of(layer).enclose(layer, lower, upper, precision)
+    return lower, upper
+
+
+@torch.no_grad()
+def gains_along(network: nn.Sequential, example: Tensor) -> list[Gain]:
+    gains, x = [], example[:1]
+    for layer in network:
+        y = type_of(layer).run(layer, x)
+        gains.append(type_of(layer).gain(layer, x, y.numel()))
+        x = y
+    return gains

@@ -1,0 +1,124 @@
+"""Dense and convolutional layers."""
+
+import hashlib
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lipsense import layers
+from lipsense.layers.linear import filled
+from lipsense.network.gain import Gain, largest
+from lipsense.network.registry import Box, LayerType, rewrites, settings_of
+from lipsense.network.spectral import convolution_norm, padding_copies, spectral_norm
+from lipsense.specification import ROUNDOFF
+
+Weighted = nn.Linear | nn.Conv2d
+_GAINS: dict[bytes, Gain] = {}
+_MOST_GAINS = 4096
+
+
+class _Weighted(LayerType):
+    multiplies = True
+
+    def apply(self, layer: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """The layer with other weights."""
+        raise NotImplementedError
+
+    def l2_norms(self, layer: Any, x: Tensor) -> tuple[float, float, float]:
+        """The l2 norm of the layer, the largest column sum of its weights' magnitudes, and how
+        often its padding can repeat one input."""
+        raise NotImplementedError
+
+    def freeze(self, layer: Weighted) -> nn.Module:
+        plain = self.module(**settings_of(layer, self.module), device="meta")
+        return filled(plain, layer.weight, layer.bias)  # type: ignore[arg-type]
+
+    def build(self, arguments: dict[str, Any], tensors: dict[str, Tensor]) -> nn.Module:
+        return self.module(**arguments, bias="bias" in tensors)
+
+    def run(self, layer: Weighted, x: Tensor) -> Tensor:
+        bias = None if layer.bias is None else layer.bias.double()
+        return self.apply(layer, x.double(), layer.weight.double(), bias)
+
+    def surrogate(self, layer: Weighted, x: Tensor, p: float) -> Tensor:
+        return layer(x.to(layer.weight.dtype))
+
+    def roundings(self, layer: Weighted, x: Tensor) -> float:
+        return math.prod(layer.weight.shape[1:]) + 2
+
+    def terms(self, layer: Weighted, size: Tensor) -> Tensor:
+        bias = None if layer.bias is None else layer.bias.double().abs()
+        return self.apply(layer, size, layer.weight.double().abs(), bias)
+
+    def interval(self, layer: Weighted, lower: Tensor, upper: Tensor) -> Box:
+        weight = layer.weight.double()
+        rounding = 2 * (self.roundings(layer, lower) + 2) * ROUNDOFF  # the model's sums, and these
+        centre, reach = (lower.double() + upper).mul_(0.5), (upper.double() - lower).mul_(0.5)
+        reach.add_(centre.abs().add_(reach), alpha=rounding)
+        bias = weight.new_zeros(len(weight)) if layer.bias is None else layer.bias.double()
+        centre = self.apply(layer, centre, weight, bias)
+        reach = self.apply(layer, reach, weight.abs(), rounding * bias.abs() + 1e-300)
+        return centre - reach, centre.add_(reach)
+
+    def gain(self, layer: Weighted, x: Tensor, outputs: int) -> Gain:
+        """Eigenvalues cost more than a forward pass, so gains are kept. The key is the weights'
+        content, and never their identity, so no way of changing them can leave a stale one."""
+        forms = [(name, tensor.shape, tensor.dtype) for name, tensor in layer.named_parameters()]
+        content = hashlib.sha256(repr((settings_of(layer), forms, x.shape, outputs)).encode())
+        for tensor in layer.parameters():
+            content.update(tensor.detach().cpu().reshape(-1).view(torch.uint8).numpy().data)
+        if (found := _GAINS.get(key := content.digest())) is None:
+            if len(_GAINS) >= _MOST_GAINS:
+                _GAINS.clear()
+            found = _GAINS[key] = self._measure(layer, x, outputs)
+        return found
+
+    def _measure(self, layer: Weighted, x: Tensor, outputs: int) -> Gain:
+        rows, (l2, column_sum, copies) = layer.weight.double().flatten(1), self.l2_norms(layer, x)
+        top, row_sum = max(largest(rows), 1e-300), largest(rows.abs().sum(1))
+        row_l2 = top * largest((rows / top).norm(dim=1)) * math.sqrt(copies)
+        positive = Gain(
+            row_sum, math.sqrt(row_sum) * math.sqrt(column_sum * copies), row_l2, outputs
+        )
+        return Gain(row_sum, l2, min(l2, row_l2), outputs, largest(layer.bias), positive)
+
+
+class Linear(_Weighted):
+    module, settings = nn.Linear, ("in_features", "out_features")
+
+    def apply(self, layer: nn.Linear, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return nn.functional.linear(x, weight, bias)
+
+    def l2_norms(self, layer: nn.Linear, x: Tensor) -> tuple[float, float, float]:
+        weight = layer.weight.double()
+        return spectral_norm(weight), largest(weight.abs().sum(0)), 1.0
+
+
+class Conv2d(_Weighted):
+    module, limits = nn.Conv2d, {"padding": 256, "dilation": 4096}
+    settings = (
+        *("in_channels", "out_channels", "kernel_size", "stride"),
+        *("padding", "dilation", "groups", "padding_mode"),
+    )
+
+    def apply(self, layer: nn.Conv2d, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        if x.ndim != 4:
+            raise ValueError("it would mix the samples of a batch")
+        if x.is_cpu:
+            return layer._conv_forward(x, weight, bias)
+        with torch.backends.cudnn.flags(
+            enabled=False
+        ):  # it may pick an FFT, which rounds otherwise
+            return layer._conv_forward(x, weight, bias)
+
+    def l2_norms(self, layer: nn.Conv2d, x: Tensor) -> tuple[float, float, float]:
+        columns = layer.weight.double().abs().unflatten(0, (layer.groups, -1)).sum((1, 3, 4))
+        size = x.shape[-2:]
+        return convolution_norm(layer, size), largest(columns), padding_copies(layer, size)
+
+
+@rewrites(layers.AOLConv2d, layers.OrthogonalConv2d, layers.OrthogonalLinear, layers.RowL1Linear)
+def _constrained(layer: Any) -> list[nn.Module]:
+    return [layer.plain()]

@@ -1,0 +1,43 @@
+"""Layers that only move values, or do nothing in eval mode."""
+
+from einops import rearrange
+from torch import Tensor, nn
+
+from lipsense.errors import InputError
+from lipsense.network.families import Selection
+from lipsense.network.registry import function, rewrites
+
+
+class Flatten(Selection):
+    module, settings = nn.Flatten, ("start_dim", "end_dim")
+
+
+class Unflatten(Selection):
+    module, settings = nn.Unflatten, ("dim", "unflattened_size")
+
+
+class PixelUnshuffle(Selection):
+    module, settings = nn.PixelUnshuffle, ("downscale_factor",)
+
+    def run(self, layer: nn.PixelUnshuffle, x: Tensor) -> Tensor:
+        """Torch's own leaves an empty batch in the wrong shape."""
+        size = layer.downscale_factor
+        return rearrange(x, "... c (h y) (w x) -> ... (c y x) h w", y=size, x=size)
+
+    def export(self, layer: nn.PixelUnshuffle, x: Tensor) -> Tensor:
+        return layer(x)
+
+
+@rewrites(nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Identity)
+def _nothing(layer: nn.Module) -> list[nn.Module]:
+    return []
+
+
+@function("dropout", "dropout2d")
+def _dropout(p: float = 0.5, training: bool = True, inplace: bool = False) -> nn.Module:
+    if training and p:
+        raise InputError("dropout is on even in eval mode; pass training=self.training")
+    return nn.Identity()
+
+
+function("contiguous", "float")(nn.Identity)

@@ -1,0 +1,29 @@
+"""Randomised smoothing, whose only bounds are those of the `smoothing` certifier."""
+
+from torch import Tensor, nn
+
+from lipsense import layers
+from lipsense.errors import InputError
+from lipsense.network.frozen import freeze
+from lipsense.network.registry import LayerType, settings_of
+
+
+class Smoothed(LayerType):
+    module, branches = layers.Smoothed, ("base",)
+    settings = ("sigma", "votes", "samples", "confidence")
+    limits = {"votes": 10**7, "samples": 10**7}  # noqa: RUF012
+
+    def freeze(self, layer: layers.Smoothed) -> nn.Module:
+        return layers.Smoothed(freeze(layer.base), **settings_of(layer))
+
+    def paths(self, layer: layers.Smoothed, x: Tensor) -> list[tuple[nn.Sequential, Tensor]]:
+        return [(layer.base, x)]  # type: ignore[list-item]
+
+    def run(self, layer: layers.Smoothed, x: Tensor) -> Tensor:
+        return layer(x)
+
+    def surrogate(self, layer: layers.Smoothed, x: Tensor, p: float) -> Tensor:
+        return layer.surrogate(x)
+
+    def export(self, layer: layers.Smoothed, x: Tensor) -> Tensor:
+        raise InputError("a smoothed model is a vote over noise, which cannot be exported")
