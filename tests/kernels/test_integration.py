@@ -144,6 +144,14 @@ def test_cupy_takes_a_stream_by_its_bare_handle():
     assert cupy.cuda.Stream.from_external(cuda.runtime._Stream(0)).ptr == 0
 
 
+def test_cupy_loads_with_no_writable_home(tmp_path):
+    pytest.importorskip("cupy")
+    (home := tmp_path / "home").touch()
+    code = "import os, lipkernels.cuda as c; c.runtime._cupy(); print(os.environ['CUPY_CACHE_DIR'])"
+    (temporary,) = python(code, HOME=str(home), CUPY_CACHE_DIR="")
+    assert not Path(temporary).exists()
+
+
 def test_numbas_cache_notices_an_edit_to_another_file(tmp_path):
     (tmp_path / "caller.py").write_text(
         "import setting\nfrom lipkernels.jit import compiler\n"

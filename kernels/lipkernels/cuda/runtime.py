@@ -1,8 +1,13 @@
 """Compiles the CUDA sources with CuPy, and launches them on torch's memory and stream."""
 
+import atexit
 import functools
 import importlib.resources
+import os
+import shutil
+import tempfile
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -45,17 +50,28 @@ class _Stream:
 
 
 @functools.cache
-def _kernel(program: Program, name: str) -> Any:
-    import cupy
+def _cupy() -> Any:
+    """CuPy cannot be imported without a cache folder, so give it one if it cannot write its own."""
+    folder = Path(os.environ.get("CUPY_CACHE_DIR") or os.path.expanduser("~/.cupy/kernel_cache"))  # noqa: PTH111
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError:
+        os.environ["CUPY_CACHE_DIR"] = temporary = tempfile.mkdtemp()
+        atexit.register(shutil.rmtree, temporary, ignore_errors=True)
+    return importlib.import_module("cupy")
 
+
+@functools.cache
+def _kernel(program: Program, name: str) -> Any:
     # RawKernel adds -ftz=true last. Flushing denormals is monotone, like rounding, so an interval
     # is still the exact range of what the distance kernels compute.
-    return cupy.RawKernel(program.source, name, options=OPTIONS)
+    return _cupy().RawKernel(program.source, name, options=OPTIONS)
 
 
 def launch(program: Program, name: str, blocks: int, *args: Tensor | int | None) -> None:
     """Run a kernel on the first tensor's device, in torch's current stream there."""
-    import cupy
+    cupy = _cupy()
 
     def argument(value: Tensor | int | None) -> np.generic:
         if isinstance(value, int):
