@@ -7,6 +7,7 @@ import numpy as np
 from lipsense.experiment.panels import draw, points
 from lipsense.experiment.results import Layout, Results
 from lipsense.experiment.tables import Row, Table, grouped, summary
+from rome_bridge.experiment.evaluation import SEARCHED
 
 _LINE = ("backend", "encoder", "receiver", "psr_db", "samples")
 ACCURACY = "PSR (dB)", "accuracy (%)"
@@ -47,16 +48,21 @@ def _largest(rows: list[Row]) -> list[Row]:
 
 
 def _certified(results: Results, rows: list[Row], panel: str, series: str) -> list[Row]:
-    """The exact curve of the mean over seeds. Within a seed, a sample takes its best certifier."""
+    """The exact curve of the mean over seeds. Within a seed, a sample takes its best certifier.
+
+    Certifiers that were not searched get dots at the PSRs tried: steps would understate them.
+    """
     powers = [row["psr_db"] for row in results.rows]
     rows, limits = [row for row in rows if row["psr_db"] == min(powers)], []
     for seed in grouped(rows, ["seed"]):
         found = np.stack([results.samples(row, "max_psr_db") for row in seed])
         limits.append(np.where(found["clean"] == 1, found["max_psr_db"], -np.inf).max(0))
     ordered, span = np.sort(np.concatenate(limits)), (min(powers) - 1, max(powers) + 1)
-    xs = np.union1d(ordered.clip(*span), span)
+    searched = any(row["certifier"] in SEARCHED for row in rows)
+    xs = np.union1d(ordered.clip(*span), span) if searched else np.unique(powers)
     ys = 100 * (1 - np.searchsorted(ordered, xs) / len(ordered))
-    return [row | {"steps": True} for row in points(panel, ACCURACY, series, xs.tolist(), ys)]
+    style = {"steps" if searched else "dots": True}
+    return [row | style for row in points(panel, ACCURACY, series, xs.tolist(), ys)]
 
 
 def plots(results: Results) -> dict[str, bytes]:

@@ -64,8 +64,8 @@ class System:
         self.data, self.preset, self.channel, self.threat = data, preset, channel, threat
         self.stages, self.device, self.rules = stages, stages.device, rules
         self.reasoner = rules or reasoner_for(data.classes, None)
-        self.seed, signal = seed, (data.digest, data.shift, data.flip, astuple(channel))
-        self._inputs = own_code(), signal, astuple(preset.baseline)
+        self.seed, samples = seed, (data.digest, data.classes, data.shift, data.flip)
+        self._inputs = own_code(), samples, astuple(channel), astuple(preset.baseline)
         self._contexts: dict[str, TrainingContext] = {}
 
     def stage(

@@ -103,6 +103,8 @@ def test_the_plot_is_the_exact_certified_curve(tmp_path, monkeypatch, lirpa):
         assert limits[0] == limits[1] == limits[2]
         (line,) = (each for each in figures[0].axes[0].lines if name in each.get_label())
         drawn = line.get_path().vertices.T
-        for psr_db in np.arange(-29.905, 0, 0.25):
+        joined = line.get_linestyle() != "None"
+        assert joined or name == "ibp"
+        for psr_db in np.arange(-29.905, 0, 0.25) if joined else drawn[0]:
             proven = 100 * sum(limit >= psr_db for limit in limits[0]) / 20
             assert np.interp(psr_db, *drawn) == pytest.approx(proven)

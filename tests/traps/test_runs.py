@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -146,3 +147,33 @@ def test_no_draft_outlives_the_next_run():
     lipsense.save(torch.nn.Linear(2, 2), "b")
     assert not hidden_files()
     assert len(list(Path("runs").iterdir())) == 1
+
+
+def test_shared_stages_follow_the_users_code_and_mend_damage(monkeypatch):
+    from rome_bridge import cli as bridge
+    from rome_bridge.presets import PRESETS
+
+    small = replace(
+        PRESETS["quick"],
+        baseline=replace(PRESETS["quick"].baseline, samples=100, expert_width=2),
+        **dict.fromkeys(["sensor_samples", "detector_samples", "generator_samples"], 100),
+    )
+    monkeypatch.setitem(PRESETS, "quick", small)
+    monkeypatch.setattr("rome_bridge.training.system.balance", lambda *_: interrupt())
+    np.savez("iq.npz", x=np.exp(1j * np.arange(240.0)).reshape(120, 2), y=np.arange(120) % 2)
+    flat = "torch.nn.Flatten(), torch.nn.Linear(4,"
+    source = BACKEND.replace("torch.nn.Linear(task.input_shape[0],", flat)
+    Path("mine/radio.py").write_text(source)
+
+    def stages(out):
+        options = "--dataset iq.npz --backend mine.radio:Net --certifier radius --stages s --out"
+        with pytest.raises(SystemExit, match="130"):
+            bridge.jamming("", [*options.split(), out])
+        return {path.name: path.read_bytes() for path in Path("s").iterdir()}
+
+    first = stages("a")
+    (damaged := next(Path("s").glob("baseline*"))).write_bytes(first[damaged.name][:-4] + b"flip")
+    Path("mine/radio.py").write_text(source.replace("SCALE *", "2 * SCALE *"))
+    second = stages("b")
+    assert second[damaged.name][-4:] == first[damaged.name][-4:]
+    assert len(second) == 2 * len(first) - 1  # only the baseline is shared
