@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 __all__, __getattr__, __dir__ = exports(
     __name__,
+    (),
     certification=["Certificate", "certify"],
     channel=["Channel", "Reception"],
     diagnostics=["diagnose"],

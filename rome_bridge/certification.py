@@ -61,8 +61,9 @@ def _engines(name: str, model: Classifier, signal: Tensor, threat: Threat) -> En
 
 def _bounded(receiver: Ensemble) -> list[Classifier]:
     """The experts, and then the detector if it can be bounded."""
-    plain = isinstance(detector := receiver.detector, Classifier) and detector.reasoner is None
-    return receiver.members + [detector] * plain  # type: ignore[operator]
+    if isinstance(receiver.detector, Classifier) and receiver.detector.reasoner is None:
+        return [*receiver.members, receiver.detector]
+    return receiver.members
 
 
 @dataclass(frozen=True)

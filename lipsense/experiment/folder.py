@@ -43,9 +43,7 @@ def _file_digest(path: Path | None) -> str | None:
 
 def _version(package: str) -> str | None:
     """None for a source tree that is not installed."""
-    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-        return importlib.metadata.version(package)
-    return None
+    return next((found.version for found in importlib.metadata.distributions(name=package)), None)
 
 
 def describe_run(
@@ -185,9 +183,8 @@ class RunFolder:
             self._files[name] = {"digest": _file_digest(self.folder / name), "after": self._done}
 
     def _write_index(self) -> None:
-        rows, files = self.rows, self._files
-        index = {"format": FORMAT, "run": self.run, "rows": rows, "files": files}
-        text = json.dumps(index | {"checksum": _checksum(rows, files)}, indent=1)
+        index = {"format": FORMAT, "run": self.run, "rows": self.rows, "files": self._files}
+        text = json.dumps(index | {"checksum": _checksum(self.rows, self._files)}, indent=1)
         write_atomically(self.folder / self._index, f"{text}\n".encode())
 
     def _open(self, lock: contextlib.ExitStack) -> tuple[Path, list[Row], Files]:

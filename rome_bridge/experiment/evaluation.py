@@ -9,23 +9,14 @@ from torch import Tensor
 from lipsense.attack import search
 from lipsense.devices import clock
 from lipsense.experiment.evaluation import Outcome, judge, survivors
+from lipsense.experiment.tables import Row
 from rome_bridge.certification import Certificate, PreparedReceiver, ReceiverCertifier
 from rome_bridge.channel import Reception
-from rome_bridge.jammers import Jammer
 from rome_bridge.models.ensemble import Ensemble
 from rome_bridge.threat import Threat
 
 # These find each sample's largest PSR. The others are too slow, and try only the PSRs asked for.
 SEARCHED = ("radius", "interval")
-
-
-@dataclass(frozen=True)
-class Finding:
-    psr_db: float
-    rows: Tensor
-    outcome: Outcome
-    max_psr_db: Tensor
-    jammers: dict[str, float]
 
 
 @dataclass(frozen=True)
@@ -37,23 +28,6 @@ class Trial:
     threat: Threat
     jammed: Mapping[float, Mapping[str, Tensor]]  # by PSR, ascending, and by jammer
     effort: dict[str, int]  # of the white-box attack
-
-    @classmethod
-    @torch.no_grad()
-    def draw(
-        cls,
-        reception: Reception,
-        labels: Tensor,
-        threat: Threat,
-        powers: Sequence[float],
-        jammers: Mapping[str, Jammer],
-        effort: dict[str, int],
-    ) -> "Trial":
-        jammed = {
-            psr_db: {name: jammer(reception, labels, psr_db) for name, jammer in jammers.items()}
-            for psr_db in sorted(powers)
-        }
-        return cls(reception, labels, threat, jammed, effort)
 
     def white_box(self, receiver: Ensemble, psr_db: float, open_: Tensor, proven: Tensor) -> Tensor:
         """The samples among `open_` that survive PGD on the whole receiver."""
@@ -84,8 +58,10 @@ def _certificates(
 
 
 @torch.no_grad()
-def evaluate(trial: Trial, jobs: Sequence[tuple[ReceiverCertifier, Tensor]]) -> Iterator[Finding]:
-    """A finding for each PSR and each (certifier, rows). All share one receiver and attack."""
+def evaluate(
+    trial: Trial, jobs: Sequence[tuple[ReceiverCertifier, Tensor]]
+) -> Iterator[tuple[Row, Tensor, Outcome]]:
+    """Fields, rows and outcome for each PSR and job. The jobs share one receiver and attack."""
     labels, reception, receiver = trial.labels, trial.reception, jobs[0][0].receiver
     by_power = zip(*(_certificates(trial, *job) for job in jobs), strict=True)
     clean = resisted = alive = receiver(reception.received).argmax(1) == labels
@@ -101,4 +77,4 @@ def evaluate(trial: Trial, jobs: Sequence[tuple[ReceiverCertifier, Tensor]]) -> 
         for (_, rows), (certificate, seconds) in zip(jobs, timed, strict=True):
             outcome = judge(certificate, labels[rows], clean[rows], alive[rows], True, seconds)
             accuracy = {name: int(flags[rows].sum()) / len(rows) for name, flags in right.items()}
-            yield Finding(psr_db, rows, outcome, certificate.max_psr_db, accuracy)
+            yield {"psr_db": psr_db, "jammers": accuracy}, rows, outcome

@@ -38,10 +38,6 @@ def table(rows: list[Row]) -> Table:
     return Table(lines, words=3)
 
 
-def _system(row: Row) -> str:
-    return f"{row['backend']}, {row['encoder']} encoder"
-
-
 def _largest(rows: list[Row]) -> list[Row]:
     most = max(row["samples"] for row in rows)
     return [row for row in rows if row["samples"] == most]
@@ -60,7 +56,7 @@ def _certified(results: Results, rows: list[Row], panel: str, series: str) -> li
     ordered, span = np.sort(np.concatenate(limits)), (min(powers) - 1, max(powers) + 1)
     searched = any(row["certifier"] in SEARCHED for row in rows)
     xs = np.union1d(ordered.clip(*span), span) if searched else np.unique(powers)
-    ys = 100 * (1 - np.searchsorted(ordered, xs) / len(ordered))
+    ys = (100 * (1 - np.searchsorted(ordered, xs) / len(ordered))).tolist()
     style = {"steps" if searched else "dots": True}
     return [row | style for row in points(panel, ACCURACY, series, xs.tolist(), ys)]
 
@@ -68,7 +64,8 @@ def _certified(results: Results, rows: list[Row], panel: str, series: str) -> li
 def plots(results: Results) -> dict[str, bytes]:
     whole, single, times = [], [], []
     for group in grouped(results.rows, _LINE[:3]):
-        panel, receiver = _system(first := group[0]), first["receiver"]
+        backend, encoder, receiver = (group[0][key] for key in _LINE[:3])
+        panel = f"{backend}, {encoder} encoder"
         if receiver != "codeword":
             single += _certified(results, _largest(group), panel, receiver)
         if receiver not in ("ensemble", "codeword"):
@@ -77,7 +74,7 @@ def plots(results: Results) -> dict[str, bytes]:
             at = [row["psr_db"]], [100 * row["jammers"][jammer]]
             whole += [points(panel, ACCURACY, f"under {jammer.upper()}", *at)[0] | {"dots": True}]
         for same in map(_largest, grouped(group, ["certifier"])):
-            name, place = same[0]["certifier"], f"{first['backend']}\n{first['encoder']}"
+            name, place = same[0]["certifier"], f"{backend}\n{encoder}"
             label = f"certified by {name}, {same[0]['samples']} samples"
             whole += _certified(results, same, panel, label)
             spent = list(map(_milliseconds, same))

@@ -67,9 +67,8 @@ class Jamming:
         settings, scenario = self.settings, self.scenario
         text = self.rules.kb.text if self.rules else None
         run = describe_run(settings, scenario.data, text, scenario.device)
-        seeds = list(dict.fromkeys(settings.seed))
         with Results(settings.out, run | {"data": scenario.title}, LAYOUT) as results:
-            for seed in seeds:
+            for seed in dict.fromkeys(settings.seed):
                 system = scenario.system(results.folder, seed, self.rules)
                 for backend, mode in self.cells:
                     if not results.has(backend=backend, encoder=mode, seed=seed):
@@ -148,8 +147,9 @@ class Jamming:
         metadata = (loaded.settings if loaded else metadata) | {"backend": backend, "encoder": mode}
         return Link(encoder, receiver, scenario.test.x.shape[1:], scenario.data.classes, metadata)
 
-    def _trial(self, link: Link, system: System, seed: int) -> Trial:
-        scenario, threat, preset = self.scenario, self.scenario.threat, self.scenario.preset
+    @torch.no_grad()
+    def _trial(self, link: Link, system: System) -> Trial:
+        test, threat, preset, seed = self.scenario.test, system.threat, system.preset, system.seed
         jammers: dict[str, Jammer] = {
             "gaussian": Gaussian(threat),
             "apg": Generated(system.against_link(link), threat),
@@ -157,10 +157,12 @@ class Jamming:
         effort = {"steps": preset.attack_steps, "restarts": preset.attack_restarts, "seed": seed}
         with torch.random.fork_rng():
             torch.manual_seed(seed)
-            reception = scenario.channel(link.encode(scenario.test.x))
-            return Trial.draw(
-                reception, scenario.test.y, threat, self.settings.psr, jammers, effort
-            )
+            reception = system.channel(link.encode(test.x))
+            jammed = {
+                psr_db: {name: jam(reception, test.y, psr_db) for name, jam in jammers.items()}
+                for psr_db in sorted(self.settings.psr)
+            }
+        return Trial(reception, test.y, threat, jammed, effort)
 
     def _jobs(self, backend: str) -> list[tuple[str, Tensor]]:
         """Quick certifiers run on all samples. If there is a slow one, all run on the subset."""
@@ -173,7 +175,7 @@ class Jamming:
 
     def _evaluate(self, link: Link, system: System, cell: dict, results: Results) -> None:
         scenario = self.scenario
-        trial, jobs = self._trial(link, system, cell["seed"]), self._jobs(cell["backend"])
+        trial, jobs = self._trial(link, system), self._jobs(cell["backend"])
         fields = cell | {
             "train_seconds": link.settings.get("train_seconds"),
             "snr_db": scenario.channel.snr_db,
@@ -190,11 +192,7 @@ class Jamming:
         label = f"certify {cell['backend']}, {cell['encoder']}"
         for name in progress_bar(receivers[certifier], desc=label):
             own = [job for job in jobs if name != "uniform" or len(job[1]) == len(jobs[0][1])]
-            for found in evaluate(trial, [(receivers[c][name], rows) for c, rows in own]):
-                results.add(
-                    fields | {"receiver": name, "psr_db": found.psr_db, "jammers": found.jammers},
-                    found.outcome,
-                    scenario.index[found.rows.cpu()],
-                    trial.labels[found.rows],
-                    max_psr_db=found.max_psr_db,
-                )
+            for at, rows, outcome in evaluate(trial, [(receivers[c][name], r) for c, r in own]):
+                samples = scenario.index[rows.cpu()], trial.labels[rows]
+                largest = vars(outcome.certificate)["max_psr_db"]
+                results.add(fields | {"receiver": name} | at, outcome, *samples, max_psr_db=largest)

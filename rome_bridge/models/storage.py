@@ -17,17 +17,8 @@ from rome_bridge.models.link import Link
 from rome_bridge.models.networks import Baseline, DecidingEncoder, Encoder, ResNet
 from rome_bridge.models.recorded import Recorded
 
-_PARTS = (
-    Baseline,
-    DecidingEncoder,
-    Encoder,
-    Ensemble,
-    Generator,
-    Link,
-    PowerDetector,
-    Recorded,
-    ResNet,
-)
+_NETWORKS = Baseline, DecidingEncoder, Encoder, Generator, PowerDetector, Recorded, ResNet
+_PARTS = *_NETWORKS, Ensemble, Link
 _KINDS = {kind.__name__: kind for kind in _PARTS}
 
 

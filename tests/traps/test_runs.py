@@ -116,10 +116,10 @@ def test_damaged_files_are_named(capsys):
 
 
 def test_no_metadata_is_needed(monkeypatch):
-    def version(name, real=importlib.metadata.version):
-        return real("not-installed" if name == "lipsense" else name)
+    def discover(real=importlib.metadata.Distribution.discover, **query):
+        return iter(()) if query.get("name") == "lipsense" else real(**query)
 
-    monkeypatch.setattr(importlib.metadata, "version", version)
+    monkeypatch.setattr(importlib.metadata.Distribution, "discover", discover)
     cli.main(OUT)
     assert Path("out/table.md").exists()
 
