@@ -40,16 +40,16 @@ def for_training(data: Dataset, validation: bool, tests: bool) -> Dataset:
 def _as_trained(data: Dataset, made: dict[str, Any]) -> Dataset | None:
     """The source as it was split in training, or None if it is another source."""
     layout = made.get("layout", {})
-    if data.whole is None or "digest" not in layout:
+    if (whole := data.whole) is None or "digest" not in layout:
         return None
     if RECORD not in layout:  # such a model's split took no notice of repeated samples
-        train, test = hold_out(data.whole, by_content=False)
+        train, test = hold_out(whole, by_content=False)
         data = replace(data, train=train, test=test)
     if data.digest == layout["digest"]:
         return data
     if made.get("dataset", "").removesuffix(HELD_OUT) == data.name:
         # An edited training sample has a new hash, so a file may only gain rows or reorder them.
-        record, present = layout.get(RECORD), hashing.sample_hashes(data.whole)
+        record, present = layout.get(RECORD), hashing.sample_hashes(whole)
         if not (record and hashing.among(hashing.decode(record), present).all()):
             raise InputError(
                 f"{data.name} has changed since the model was trained on part of it, so its "

@@ -146,6 +146,29 @@ def test_a_radius_holds_for_every_value_in_the_file(predicted, mode, colour, cha
     assert [found["class"] for found in predicted(model, "all")] == [line["class"]] * len(files)
 
 
+@pytest.mark.parametrize("size", [(1, 1), (2, 9), (3, 5), (5, 3), (6, 7), (11, 4)])
+def test_an_l2_radius_allows_for_the_norm_of_resizing(predicted, size):
+    """The classifier looks along the direction that resizing stretches most."""
+    basis = torch.eye(size[0] * size[1], dtype=torch.float64).reshape(-1, 1, *size)
+    _, gains, directions = torch.linalg.svd(nn.AdaptiveAvgPool2d(4)(basis).flatten(1))
+    network = nn.Sequential(nn.Flatten(), linear(directions[:1].tolist(), [0.5]))
+    made = {"dataset": "made up", "norm": "l2"}
+    lipsense.save(lipsense.Classifier(network, input_shape=(1, 4, 4), settings=made), "m")
+    Image.new("L", size[::-1]).save("a.png")
+    exact = 0.5 / max(1, gains[0].item())
+    assert 0.7 * exact < float(predicted("m", "a.png")[0]["radius"]) < exact
+
+
+def test_16_bit_colour_that_is_read_as_8(predicted):
+    """The least change of the file moves its decoded value by 1/255."""
+    for value in 32767, 32768:
+        pixels = np.full(48, value, ">u2").tobytes()
+        Path(f"{value}.ppm").write_bytes(b"P6 4 4 65535\n" + pixels)
+    low, high = predicted(brightness(0.5), "32767.ppm", "32768.ppm")
+    assert (low["class"], high["class"]) == ("dark", "light")
+    assert max(float(low["radius"]), float(high["radius"])) < 1 / 65535
+
+
 def test_a_transparent_colour_has_no_radius(predicted):
     model = brightness(0.5)
     files = (picture(f"{v}.png", "RGB", (v, 9, 9), transparency=(9, 9, 9)) for v in (10, 9))
