@@ -7,7 +7,7 @@ import platform
 import shutil
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Self
@@ -90,6 +90,11 @@ def _read_index(path: Path, run: dict[str, Any]) -> tuple[list[Row], Files]:
         return stored["rows"], stored["files"]
     except (ValueError, LookupError, TypeError) as error:
         raise InputError(f"cannot resume {path}: {error}; choose another --out") from None
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with contextlib.suppress(OSError):
+        folder.rmdir()
 
 
 def train_unless_stored(path: Path, train: Callable[[], Any], save: Callable[..., None]) -> None:
@@ -205,7 +210,13 @@ class RunFolder:
     def _claim(self, folder: Path, lock: contextlib.ExitStack) -> tuple[Path, list[Row], Files]:
         self._read(folder)  # a folder that is not this run's gets not even a lock file
         with contextlib.ExitStack() as attempt:
-            attempt.enter_context(_exclusive(folder))
+            attempt.callback(_remove_if_empty, folder / UNFINISHED)
+            folder.mkdir(parents=True, exist_ok=True)
+            try:
+                (folder / UNFINISHED).mkdir(exist_ok=True)
+                attempt.enter_context(locked(folder / UNFINISHED / _LOCK, wait=False))
+            except (Timeout, FileNotFoundError, FileExistsError):  # the last two: it is just ending
+                raise InputError(f"another run is using {folder}; choose another --out") from None
             found = self._read(folder)
             lock.push(attempt.pop_all())
         return folder, *found
@@ -232,16 +243,3 @@ class RunFolder:
             team.say(f"resuming in {self.folder}")
         self._work.mkdir(exist_ok=True)
         self._write_index()
-
-
-@contextlib.contextmanager
-def _exclusive(folder: Path) -> Iterator[None]:
-    (unfinished := folder / UNFINISHED).mkdir(parents=True, exist_ok=True)
-    try:
-        with locked(unfinished / _LOCK, wait=False):
-            yield
-    except Timeout:
-        raise InputError(f"another run is using {folder}; wait, or choose another --out") from None
-    finally:
-        with contextlib.suppress(OSError):  # it holds work to resume, or another run's lock
-            unfinished.rmdir()
