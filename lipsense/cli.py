@@ -24,7 +24,6 @@ from lipsense.options import Parser
 from lipsense.studies.settings import parse_study
 
 Arguments = Sequence[str] | None
-SUITES = ("kernels", "shapes", "training", "certifiers", "reasoning", "receiver", "commands")
 _EXITS = """exit codes: 0 done; 1 stopped by a full disk, full memory or divergence; 2 bad input;
 3 an attack broke a certificate; 130 interrupted"""
 
@@ -153,8 +152,8 @@ def _reason(parser: Parser, argv: Arguments) -> None:
         "--sensors",
         type=Path,
         metavar="CSV",
-        help="one line a sample; a column ATOM holds logits, and ATOM.lower with ATOM.upper "
-        "their interval; a column id names the samples",
+        help="one line a sample; a column ATOM or ATOM.logit holds logits, ATOM.probability "
+        "probabilities, and ATOM.lower with ATOM.upper an interval; a column id names the samples",
     )
     add("--eps", type=budget, metavar="E", help="let every logit move by this much more")
     add("--method", choices=["exact", "lagrangian"], help="default: the tightest affordable")
@@ -177,16 +176,16 @@ def _reason(parser: Parser, argv: Arguments) -> None:
 def _bench(parser: Parser, argv: Arguments) -> None:
     """time everything beside its peers"""
     add = parser.add_argument
-    add("--suite", nargs="+", choices=SUITES, help="default: all")
+    names = "kernels, shapes, training, certifiers, reasoning, commands or receiver"
+    add("--suite", nargs="+", metavar="NAME", help=f"{names} (default: all)")
     add(
         "--shape",
         nargs=3,
         type=count,
         metavar=("BATCH", "IN", "OUT"),
-        help="the sizes for the suite kernels (default: 256 1024 1024)",
+        help="the sizes for the suite kernels (default: 256 1024 1024, or larger on a GPU)",
     )
     add("--device", metavar="DEV", help="cpu, cuda, ... (default: cuda if there is one)")
-    parser.set_defaults(suite=SUITES, shape=(256, 1024, 1024), device=None)
     options = parser.read(argv)
     with plain_errors():
         from lipsense import bench

@@ -18,8 +18,13 @@ def _is_number(value: Any) -> bool:
 
 
 def _is_layout(layout: Any) -> bool:
-    texts = [*(layout.get("features") or ()), layout.get("label") or ""]
-    return all(isinstance(t, str) for t in texts) and layout.get("unit") in (None, "std", "budgets")
+    texts = [*(layout.get("features") or ())]
+    texts += [layout.get(key) or "" for key in ("label", "mode", "training_samples")]
+    return (
+        all(isinstance(text, str) for text in texts)
+        and all(type(side) is int and side > 0 for side in layout.get("size") or ())
+        and layout.get("unit") in (None, "std", "budgets")
+    )
 
 
 _SETTINGS = {

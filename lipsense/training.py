@@ -108,7 +108,7 @@ def train(
     inputs, epoch = _Inputs(data, backend.task.eps), _evened(data.train.y.cpu())
 
     def loss_on(rows: Tensor, progress: float) -> Tensor:
-        batch = split[epoch[rows]].to(device)
+        batch = split[epoch[rows].to(split.y.device, non_blocking=True)].to(device)
         return backend.loss(inputs(batch.x), functools.partial(objective, batch.y), progress)
 
     groups = [(backend, 1.0), (objective, _WEIGHTS_RATE / recipe.learning_rate)]

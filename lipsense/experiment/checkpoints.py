@@ -12,7 +12,7 @@ from lipsense.errors import InputError, listing
 from lipsense.experiment.inputs import count_scores
 from lipsense.experiment.settings import Options, Settings
 from lipsense.files import read_text
-from lipsense.model import Classifier
+from lipsense.model import Classifier, as_classifier
 from lipsense.network.conversion import convert
 from lipsense.plugins import is_reference, user_module
 from lipsense.reasoning.decision import Reasoner
@@ -29,21 +29,18 @@ def read_checkpoint(settings: Options) -> nn.Module | None:
     return storage.load(settings.checkpoint) if settings.checkpoint else None
 
 
-def _classifier(module: nn.Module, x: Tensor, domain: Domain) -> Classifier:
-    """The user's module in the form that is certified, for inputs like x."""
-    return Classifier(convert(module, x), input_shape=x.shape[1:], domain=domain)
-
-
 def own_model(
     settings: Settings, module: nn.Module, x: Tensor, domain: Domain, classes: Sequence[str] | None
 ) -> Classifier:
     """With rules, its outputs are the logits of the classes, or else of every atom in order."""
     try:
-        model = _classifier(module, x, domain)
+        # Under rules lipsense runs the model. Otherwise its user does, in its own dtype.
+        model = Classifier(convert(module, x)) if settings.rules else as_classifier(module, x)
     except InputError as error:
         if x.ndim != 4 or count_scores(module, tuple(x.shape[1:])):
             raise
         raise InputError(f"{error}; --size and --mode convert image files") from None
+    model.input_shape, model.domain = tuple(x.shape[1:]), domain
     made = {"backend": str(settings.checkpoint), "norm": (norm := settings.norm or "linf")}
     model.settings = made = model.settings | made
     made["certifier"] = default_certifier(model, norm)

@@ -1,6 +1,5 @@
 """The data and the budget of a run, from its settings and from any trained model."""
 
-import copy
 import functools
 from collections.abc import Sequence
 from dataclasses import replace
@@ -15,6 +14,7 @@ from lipsense.errors import InputError, listing
 from lipsense.experiment import held_out
 from lipsense.experiment.settings import READING, Options, Settings
 from lipsense.model import Classifier
+from lipsense.network.frozen import copy_of
 
 _PROBES = 5  # samples; a batch that no layer mistakes for an image's channels
 
@@ -35,7 +35,7 @@ def count_scores(module: nn.Module, shape: tuple[int, ...]) -> int | None:
     """How many classes it scores for samples of this shape, or None if it fails on them."""
     like = next(module.parameters(), torch.zeros(()))
     try:
-        scores = copy.deepcopy(module)(like.new_zeros(_PROBES, *shape))
+        scores = copy_of(module)(like.new_zeros(_PROBES, *shape))
         return max(2, scores[0].numel()) if len(scores) == _PROBES else None
     except Exception:  # the user's code may raise anything, and conversion reports it
         return None
