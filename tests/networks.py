@@ -2,7 +2,9 @@
 
 import torch
 from torch import nn
+from torch.nn import functional as F
 
+import lipsense
 from lipsense import bounds, layers
 from lipsense.network import freeze, run
 from lipsense.threat import Ball, ScaledBall
@@ -118,11 +120,7 @@ def worst_found(network, x, matrix, norm, eps, domain, units):
         least = least.minimum(value.detach())
         move = torch.randn_like(point) if step > 9 else -gradient
         move = move * scale
-        move = (
-            move.sign()
-            if norm == "linf"
-            else nn.functional.normalize(move.flatten(1)).view_as(move)
-        )
+        move = move.sign() if norm == "linf" else F.normalize(move.flatten(1)).view_as(move)
         point = ball.project(point.detach() + (eps * move * scale).float(), centres, eps)
     return least.view(len(x), -1)
 
@@ -138,3 +136,26 @@ def is_sound(module, certifier, norm, eps, domain=(0.0, 1.0), units=None):
     return bool(
         (found.lower(matrix) <= least).all() and (found.magnitude >= least[:, :8].abs().T).all()
     )
+
+
+def survives_attack(module, x):
+    """Whether the module itself keeps its answers at its certified radii, which must be positive.
+
+    The points are those that `pgd` finds further out, drawn in, and steps down its own gradient.
+    """
+    scores = module(leaf := x.clone().requires_grad_())
+    best, y = scores.topk(2).values, scores.argmax(1)
+    downhill = -torch.autograd.grad((best[:, 0] - best[:, 1]).sum(), leaf)[0]
+    for norm, order in ("linf", torch.inf), ("l2", 2):
+        found = [lipsense.certify(module, x, norm, certifier=c) for c in ("radius", "interval")]
+        radius = torch.maximum(*(each.radius for each in found))
+        assert radius.median() > 0
+        assert all(torch.equal(each.prediction, y) for each in found)
+        far = lipsense.pgd(module, x, y, norm, 3 * radius.max().item(), steps=8, restarts=1)[0]
+        for way in far - x, downhill.sign() if norm == "linf" else downhill:
+            unit = F.normalize(way.double().flatten(1), order)
+            moved = (x + (unit * radius[:, None] * 0.9999).view_as(x)).to(x.dtype)
+            inside = (moved.double() - x).flatten(1).norm(order, 1) <= radius
+            if (module(moved).argmax(1) != y)[inside].any():
+                return False
+    return True

@@ -5,6 +5,7 @@ from lipsense.layers.branches import Concat, Residual
 from lipsense.layers.distance import LinfDistance, SortNetLayer
 from lipsense.layers.groupsort import GroupSort, MaxMin
 from lipsense.layers.linear import AOLConv2d, OrthogonalConv2d, OrthogonalLinear, RowL1Linear
+from lipsense.layers.moves import Pad, Permute, Slice
 from lipsense.layers.regions import Regions
 from lipsense.layers.smoothed import Smoothed
 from lipsense.layers.summaries import Summaries
@@ -18,9 +19,12 @@ __all__ = [
     "MaxMin",
     "OrthogonalConv2d",
     "OrthogonalLinear",
+    "Pad",
+    "Permute",
     "Regions",
     "Residual",
     "RowL1Linear",
+    "Slice",
     "Smoothed",
     "SortNetLayer",
     "Summaries",

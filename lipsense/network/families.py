@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from lipsense.errors import InputError
 from lipsense.layers import Regions, Smoothed
-from lipsense.network.frozen import freeze, run, run_exported, run_surrogate
+from lipsense.network.frozen import freeze_child, run, run_exported, run_surrogate
 from lipsense.network.gain import Gain, largest
 from lipsense.network.registry import Box, LayerType, settings_of
 from lipsense.specification import ROUNDOFF
@@ -44,7 +44,7 @@ def copying_gain(layer: nn.Module, x: Tensor, outputs: int) -> Gain:
         row_sums = layer(ones)
         column_sums = torch.autograd.grad(row_sums.sum(), ones)[0]
     l2 = math.sqrt(largest(row_sums) * largest(column_sums))
-    return Gain(largest(row_sums), l2, l2, outputs)
+    return Gain(largest(row_sums), l2, min(l2, largest(row_sums)), outputs)
 
 
 class Average(LayerType):
@@ -118,7 +118,7 @@ class Branching(LayerType):
         return self.module(**self.frozen_branches(layer), **settings_of(layer))
 
     def frozen_branches(self, layer: Any) -> dict[str, Any]:
-        return {"networks": list(map(freeze, layer.networks))}
+        return {"networks": [freeze_child(layer, f"networks.{n}") for n in layer.networks._modules]}
 
     def run(self, layer: Any, x: Tensor) -> Tensor:
         return layer.join(x, lambda path, part: run(path, part).double())

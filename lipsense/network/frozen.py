@@ -1,7 +1,10 @@
 """Freezing a module into known layers, and passing values, boxes or gains along them."""
 
+import contextlib
 import copy
 import math
+import re
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +20,19 @@ from lipsense.network.registry import REWRITES, TYPES, Box, full_name, type_of
 
 CHUNK = 500  # samples in one pass through the network
 _CONVOLVED = 100_000  # input values in one pass; float64 convolutions unfold a whole batch
+
+
+@contextlib.contextmanager
+def located(name: str) -> Iterator[None]:
+    """Starts a refusal with "layer NAME: ". Nested names join, as in "layer features.3: "."""
+    try:
+        yield
+    except InputError as error:
+        if not name:
+            raise
+        inner = re.match(r"layer (\S+: .*)", str(error), re.DOTALL)
+        rest = f".{inner[1]}" if inner else f": {error}"
+        raise type(error)(f"layer {name}{rest}") from None
 
 
 def refuse_hooks(module: nn.Module) -> None:
@@ -47,7 +63,9 @@ def _known_layers(module: nn.Module) -> list[nn.Module]:
     refuse_hooks(module)
     kind = parametrize.type_before_parametrizations(module)
     if isinstance(module, nn.Sequential) and type(module).forward is nn.Sequential.forward:
-        return [layer for child in module for layer in _known_layers(child)]
+        return [layer for name in module._modules for layer in freeze_child(module, name)]
+    if kind is nn.DataParallel:
+        return list(freeze_child(module, "module"))
     if computed := bool(module._forward_pre_hooks) or parametrize.is_parametrized(module):
         module = copy_of(module)  # in train mode, computing a weight may update it
         for hook in module._forward_pre_hooks.values():
@@ -70,6 +88,11 @@ def freeze(module: nn.Module) -> nn.Sequential:
     if len(found) > 1 and any(isinstance(layer, Regions) for layer in found):
         raise InputError("Regions must be the whole network; put other layers in its networks")
     return nn.Sequential(*found)
+
+
+def freeze_child(module: nn.Module, name: str) -> nn.Sequential:
+    with located(name):
+        return freeze(module.get_submodule(name))
 
 
 def chunk_size(network: nn.Module, x: Tensor) -> int:

@@ -68,13 +68,13 @@ def test_torchvisions_resnet():
 @pytest.mark.parametrize(
     ("body", "cause"),
     [
-        (lambda net, x: F.gelu(x), "gelu"),
+        (lambda net, x: F.mish(x), "mish"),
         (lambda net, x: x * net.conv(x), "only a . b"),
         (lambda net, x: x if x.sum() > 0 else -x, "control flow"),
         (lambda net, x: x / x.tolist()[0][0][0][0], "tolist"),
         (lambda net, x: F.dropout(x), "dropout is on"),
         (lambda net, x: x - x.mean(0), "mean|only a . b"),
-        (lambda net, x: x + torch.rand(6), "one for each channel"),
+        (lambda net, x: x + 1e-9 * torch.rand(6), "random numbers"),
         (lambda net, x: x if isinstance(x, torch.Tensor) else -x, "other scores"),
         (_aliased, "changed in place"),
     ],

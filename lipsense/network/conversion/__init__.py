@@ -7,7 +7,7 @@ from lipsense.errors import InputError, UnknownLayerError
 from lipsense.layers import Smoothed
 from lipsense.network import freeze, refuse_hooks, run
 from lipsense.network.conversion.graph import Graph
-from lipsense.network.frozen import copy_of
+from lipsense.network.frozen import copy_of, located
 from lipsense.network.precision import ENDINGS, OWN, Precision
 
 _CHECKED = 32  # inputs on which the result must agree with the module
@@ -39,20 +39,27 @@ def read_module(module: nn.Module, x: Tensor) -> tuple[nn.Sequential, Precision]
     return network, Precision.of_module(network, floating, x.device, ending)
 
 
+def _random_state(device: torch.device) -> Tensor:
+    on_gpu = [torch.cuda.get_rng_state(device)] if device.type == "cuda" else []
+    return torch.cat([torch.get_rng_state(), *on_gpu])
+
+
 @torch.inference_mode(False)  # inference tensors do not count their changes
 @torch.no_grad()
 def _traced(module: nn.Module, x: Tensor) -> tuple[nn.Sequential, Graph]:
     name = type(module).__name__
-    for part in module.modules():
-        refuse_hooks(part)
+    for place, part in module.named_modules():
+        with located(place):
+            refuse_hooks(part)
     module, x = copy_of(module), x[:_CHECKED]
     like = next(module.parameters(), x)
     # An odd batch size keeps the batch apart from the other dimensions.
     x = torch.cat([x, torch.zeros(1, *x.shape[1:]).to(x)] * 3)[: max(len(x), 3) | 1].to(like.dtype)
+    generators = _random_state(x.device)
     try:
         with torch.autocast(x.device.type, enabled=False):
             original, fewer = module(x.clone()), module(x[:2].clone())
-            graph = Graph(nn.Sequential(module), x)
+            graph = Graph(module, x)
         network = freeze(nn.Sequential(*graph.between(graph.first, graph.last)))
         scores = run(network, x)
         scores = ENDINGS[graph.ending](scores) if graph.ending else scores
@@ -60,6 +67,8 @@ def _traced(module: nn.Module, x: Tensor) -> tuple[nn.Sequential, Graph]:
         raise
     except (AssertionError, LookupError, RuntimeError, TypeError, ValueError) as error:
         raise InputError(f"cannot convert {name}: {str(error).partition(chr(10))[0]}") from None
+    if not torch.equal(generators, _random_state(x.device)):
+        raise InputError(f"cannot convert {name}: it draws random numbers, even in eval mode")
     tolerance = _TOLERANCE * original.abs().max()
     if fewer.shape != original[:2].shape or (fewer - original[:2]).abs().max() > tolerance:
         raise InputError(

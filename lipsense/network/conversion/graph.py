@@ -1,24 +1,43 @@
-"""Traces a module, and reads its graph as layers in a row and sums of two paths."""
+"""Traces a module, and reads its graph as layers in a row, with sums and concatenations."""
 
 import functools
+import itertools
 import operator
 from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, fx, nn
+from torch.nn.utils import parametrize
 
 from lipsense import layers
 from lipsense.errors import InputError
 from lipsense.network import freeze
 from lipsense.network.conversion.operations import (
     ARITHMETIC,
+    COPIES,
+    JOINS,
     RESHAPES,
+    SHAPED,
     SHAPES,
     SOFTMAXES,
-    affine,
-    averages_pixels,
+    arithmetic,
+    reshape,
 )
-from lipsense.network.registry import FUNCTIONS
+from lipsense.network.frozen import located
+from lipsense.network.registry import FUNCTIONS, REWRITES, TYPES, full_name
+
+_MOST_STEPS = 10_000  # paths that cross are read once for each way through them
+
+
+class _Root(nn.Module):
+    """Holds the module, and those that it calls without holding them, as `Compose` does."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.model(x)
 
 
 class _Proxy(fx.Proxy):
@@ -38,15 +57,33 @@ class _Tracer(fx.Tracer):
         return _Proxy(node, self)
 
     def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
-        ours = type(m).__module__.startswith(layers.__name__)
-        return ours or super().is_leaf_module(m, module_qualified_name)
+        kind = parametrize.type_before_parametrizations(m)
+        if kind in (nn.Sequential, nn.DataParallel):
+            return False
+        torchs = kind.__module__.startswith(("torch.nn", "torch.ao.nn"))
+        return torchs or kind in TYPES or full_name(kind) in REWRITES
+
+    def call_module(self, m: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
+        forward = m.module if type(m) is nn.DataParallel else forward
+        return super().call_module(m, forward, args, kwargs)
+
+    def path_of_module(self, mod: nn.Module) -> str:
+        try:
+            return super().path_of_module(mod)
+        except NameError:
+            if mod.state_dict():  # it may be drawn afresh at each call, or still be training
+                raise InputError(f"{type(mod).__name__} must be a submodule") from None
+            self.root.add_module(name := f"loose{len(self.root._modules)}", mod)
+            return name
 
 
 class Graph(fx.Interpreter):
     """A traced module, run once so that every shape and constant is known."""
 
     def __init__(self, module: nn.Module, x: Tensor) -> None:
-        super().__init__(module, False, graph=_Tracer().trace(module))
+        root = _Root(module)
+        super().__init__(root, False, graph=_Tracer().trace(root))
+        self._steps = itertools.count()
         self.extra_traceback, self.live = False, set[fx.Node]()
         self._versions: dict[fx.Node, int] = {}
         self.run(x.clone())
@@ -56,7 +93,8 @@ class Graph(fx.Interpreter):
             if node is self.first or (self.inputs(node) and isinstance(self.env[node], Tensor)):
                 self.live.add(node)
             elif self.inputs(node) and self.called(node) not in SHAPES:
-                raise InputError(f"the operation {self.called(node)} has no known bound here")
+                with located(self.place(node)):
+                    raise InputError(f"the operation {self.called(node)} has no known bound here")
         if not isinstance(self.last, fx.Node) or self.last not in self.live:
             raise InputError("it must return one tensor of class scores")
         self.dtypes = {self.env[node].dtype for node in self.live}
@@ -66,6 +104,32 @@ class Graph(fx.Interpreter):
                 if not self._harmless(node):
                     raise InputError(f"{self.called(node)} has a result that no layer reads")
                 self.live.remove(node)
+        self._reuse_concatenations()
+
+    def _reuse_concatenations(self) -> None:
+        """Reads cat(a, b, c) as cat(cat(a, b), c) where that exists, so dense blocks are chains."""
+        seen: dict[tuple[Any, ...], fx.Node] = {}
+        for node in self.graph.nodes:
+            if node in self.live and self.called(node) in JOINS:
+                parts, dim = self._concatenated(node)
+                if earlier := seen.get((dim, *parts[:-1])):
+                    node.args, node.kwargs = ([earlier, parts[-1]], dim), {}
+                seen[(dim, *parts)] = node
+
+    def _concatenated(self, node: fx.Node) -> tuple[list[fx.Node], int]:
+        given: dict[str, Any] = dict(
+            zip(("tensors", "dim"), node.args, strict=False), **node.kwargs
+        )
+        parts, dim = given.pop("tensors"), given.pop("dim", given.pop("axis", 0))
+        if given or not all(part in self.live for part in parts):
+            with located(self.place(node)):
+                raise InputError("cat may only join tensors that depend on the input")
+        return list(parts), self.env.get(dim, dim) % self.env[node].ndim
+
+    def place(self, node: fx.Node) -> str:
+        """The qualified name of the innermost submodule that runs the node."""
+        names = (name.split(".") for name, _ in node.meta.get("nn_module_stack", {}).values())
+        return ".".join([[], *(name[1:] for name in names if name[0] == "model")][-1])
 
     def _harmless(self, node: fx.Node) -> bool:
         """Whether any change that it makes to another tensor would be noticed."""
@@ -74,12 +138,14 @@ class Graph(fx.Interpreter):
 
     def run_node(self, n: fx.Node) -> Any:
         """Refuses a read of a tensor that has since changed in place, through any view of it."""
-        for source in filter(self._versions.__contains__, n.all_input_nodes):
-            if self.env[source]._version != self._versions[source]:
-                raise InputError(f"{self.called(n)} reads a tensor that was changed in place")
+        if any(map(self._changed, n.all_input_nodes)):
+            raise InputError(f"{self.called(n)} reads a tensor that was changed in place")
         if isinstance(value := super().run_node(n), Tensor):
             self._versions[n] = value._version
         return value
+
+    def _changed(self, node: fx.Node) -> bool:
+        return node in self._versions and self.env[node]._version != self._versions[node]
 
     def inputs(self, node: fx.Node) -> list[fx.Node]:
         return [each for each in node.all_input_nodes if each in self.live]
@@ -98,29 +164,27 @@ class Graph(fx.Interpreter):
         return name[1:] if name in ("iadd", "isub", "imul", "itruediv") else name
 
     def between(self, start: fx.Node, end: fx.Node) -> list[nn.Module]:
-        """The layers from `start` to `end`. Paths may fork, if a sum joins them again."""
+        """The layers from `start` to `end`. Paths may fork, if a sum or a cat joins them again."""
         found: list[nn.Module] = []
         while end is not start:
-            inputs = self.inputs(end)
-            if (
-                len(inputs) == 2
-                and self.called(end) == "add"
-                and len(end.args) == 2
-                and not end.kwargs
-            ):
-                fork = self._fork(end)
-                paths = (nn.Sequential(*self.between(fork, each)) for each in inputs)
-                found, end = [layers.Residual(*paths), *found], fork
-            elif len(inputs) == 1:
-                try:
-                    found, end = [*self._layers(end, inputs[0]), *found], inputs[0]
-                except InputError as error:
-                    *_, (_, owner) = end.meta["nn_module_stack"].values()
-                    raise InputError(f"in {owner.__name__}, {error}") from None
-            else:
-                raise InputError(f"{self.called(end)} joins paths, which only a + b may do")
-            if len(found) > 10_000:
+            if next(self._steps) > _MOST_STEPS:
                 raise InputError("its paths cross too often")
+            fork, name = self._fork(end), self.called(end)
+            operands: list[Any] = []
+            fx.node.map_arg((end.args, end.kwargs), operands.append)
+            operands = [each for each in operands if each in self.live]
+            paths = [nn.Sequential(*self.between(fork, each)) for each in operands]
+            with located(self.place(end)):
+                if name in JOINS:
+                    step: list[nn.Module] = [layers.Concat(paths, self._concatenated(end)[1])]
+                elif len(operands) == 1:
+                    step = self._layers(end, fork)
+                elif name in ("add", "sub") and len(end.args) == 2 and not end.kwargs:
+                    paths[1].extend([layers.Affine(-1.0)] * (name == "sub"))
+                    step = [layers.Residual(*paths)]
+                else:
+                    raise InputError(f"{name} joins paths, which only a + b, a - b and cat may do")
+            found, end = step + found, fork
         return found
 
     def _fork(self, join: fx.Node) -> fx.Node:
@@ -152,17 +216,19 @@ class Graph(fx.Interpreter):
             return []
         if module is not None:
             return list(freeze(module))
-        if name in RESHAPES and before[0] == after[0] and self.env[node].is_floating_point():
-            shape = tuple(after[1:]) or (1,)
-            return [nn.Flatten(), *[nn.Unflatten(1, shape)] * (len(shape) > 1)]
+        if any(self._changed(each) for each in node.all_input_nodes if each is not source):
+            raise InputError(f"{name} reads a tensor that is later changed in place")
         if name in ARITHMETIC and len(args) == 2 and not named and before == after:
-            return [
-                affine(
-                    ARITHMETIC[name], node.args, args, source, (*before, 1)[: max(len(before), 2)]
-                )
-            ]
-        if name == "mean" and len(before) == 4 and averages_pixels(args[1:], named):
-            return [nn.AdaptiveAvgPool2d(1), *[nn.Flatten()] * (len(after) == 2)]
-        if name in FUNCTIONS and node.args[:1] == (source,):
-            return list(freeze(FUNCTIONS[name](*args[1:], **named)))
+            leads = node.args[0] is source
+            return arithmetic(ARITHMETIC[name], args[leads], self.env[source], leads)
+        if node.args[:1] == (source,):
+            same_dtype = self.env[node].dtype == self.env[source].dtype
+            if name in RESHAPES and before[0] == after[0] and same_dtype:
+                return reshape(after)
+            if name in COPIES and same_dtype:
+                return []
+            if name in SHAPED:
+                return SHAPED[name](before, after, *args[1:], **named)
+            if name in FUNCTIONS:
+                return list(freeze(FUNCTIONS[name](*args[1:], **named)))
         raise InputError(f"the operation {name} has no known bound here")

@@ -60,3 +60,29 @@ def _batch_norm(layer: nn.BatchNorm1d | nn.BatchNorm2d) -> list[nn.Module]:
 @function("neg")
 def _negation() -> nn.Module:
     return Affine(-1.0)
+
+
+@function("batch_norm")
+def _functional_batch_norm(
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> nn.Module:
+    if training:
+        raise InputError("batch_norm uses the batch's statistics; pass training=self.training")
+    return normalisation(running_mean, running_var, weight, bias, eps)
+
+
+@rewrites(
+    "torchvision.transforms.transforms.Normalize", "torchvision.transforms.v2._misc.Normalize"
+)
+def _normalize(layer: Any) -> list[nn.Module]:
+    mean, std = (torch.as_tensor(v, dtype=torch.float64) for v in (layer.mean, layer.std))
+    shift = (-mean / std).flatten()
+    # Its channels are third from last. This Flatten changes nothing, but takes only 4 dimensions.
+    images_only = [nn.Flatten(-1, 3)] * (len(shift) > 1)
+    return [*images_only, Affine(1 / std.flatten(), shift, shift.abs())]

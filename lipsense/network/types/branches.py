@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from lipsense import layers
 from lipsense.network.families import Branching
-from lipsense.network.frozen import freeze, gains_along, propagate
+from lipsense.network.frozen import freeze_child, gains_along, propagate
 from lipsense.network.gain import SPARE, Gain
 from lipsense.network.precision import Precision
 from lipsense.network.registry import Box
@@ -27,7 +27,7 @@ class Residual(Branching):
     module, branches = layers.Residual, ("branch", "shortcut")
 
     def frozen_branches(self, layer: layers.Residual) -> dict[str, Any]:
-        return {name: freeze(getattr(layer, name)) for name in self.branches}
+        return {name: freeze_child(layer, name) for name in self.branches}
 
     def paths(self, layer: layers.Residual, x: Tensor) -> list[tuple[nn.Sequential, Tensor]]:
         return [(layer.branch, x), (layer.shortcut, x)]

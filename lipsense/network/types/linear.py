@@ -8,9 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from lipsense import layers
+from lipsense.errors import InputError
 from lipsense.layers.linear import filled
 from lipsense.network.gain import Gain, largest
-from lipsense.network.registry import Box, LayerType, rewrites, settings_of
+from lipsense.network.registry import Box, LayerType, function, pair, rewrites, settings_of
 from lipsense.network.spectral import convolution_norm, padding_copies, spectral_norm
 from lipsense.specification import ROUNDOFF
 
@@ -122,3 +123,33 @@ class Conv2d(_Weighted):
 @rewrites(layers.AOLConv2d, layers.OrthogonalConv2d, layers.OrthogonalLinear, layers.RowL1Linear)
 def _constrained(layer: Any) -> list[nn.Module]:
     return [layer.plain()]
+
+
+@function("linear")
+def dense(weight: Tensor, bias: Tensor | None = None) -> nn.Module:
+    if weight.ndim != 2:
+        raise InputError(f"a product needs a constant matrix, got the shape {list(weight.shape)}")
+    plain = nn.Linear(weight.shape[1], len(weight), device="meta")
+    bias = None if bias is None else bias.expand(len(weight)).contiguous()
+    return filled(plain, weight.contiguous(), bias)
+
+
+@function("matmul", "mm")
+def _product(other: Tensor) -> nn.Module:
+    return dense(other.T if other.ndim == 2 else other)
+
+
+@function("conv2d")
+def convolution(
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+    padding_mode: str = "zeros",
+) -> nn.Module:
+    sizes: Any = weight.shape[1] * groups, len(weight), tuple(weight.shape[2:]), pair(stride)
+    padding = padding if isinstance(padding, str) else pair(padding)
+    plain = nn.Conv2d(*sizes, padding, pair(dilation), groups, False, padding_mode, "meta")  # type: ignore
+    return filled(plain, weight, bias)

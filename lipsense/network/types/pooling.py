@@ -28,6 +28,23 @@ class MaxPool2d(Selection):
         return Gain(1, math.sqrt(math.prod(windows)), 1, outputs)
 
 
+class AdaptiveMaxPool2d(Selection):
+    module, settings = nn.AdaptiveMaxPool2d, ("output_size",)
+    limits = {"output_size": 1024}  # noqa: RUF012
+
+    def freeze(self, layer: nn.AdaptiveMaxPool2d) -> nn.Module:
+        if layer.return_indices:
+            raise InputError("cannot bound an AdaptiveMaxPool2d that returns its indices")
+        return layer
+
+    def gain(self, layer: nn.AdaptiveMaxPool2d, x: Tensor, outputs: int) -> Gain:
+        """Of m windows over n pixels, pixel i is in those from floor(i m / n) to before
+        ceil((i + 1) m / n)."""
+        axes = zip(x.shape[-2:], layer(x).shape[-2:], strict=True)
+        windows = (max(-(-(i + 1) * m // n) - i * m // n for i in range(n)) for n, m in axes)
+        return Gain(1, math.sqrt(math.prod(windows)), 1, outputs)
+
+
 class AvgPool2d(Average):
     module, limits = nn.AvgPool2d, {"padding": 256}
     settings = (
@@ -70,3 +87,4 @@ def _avg_pool(kernel_size: Any, stride: Any = None, *rest: Any, **named: Any) ->
 
 
 function("adaptive_avg_pool2d")(nn.AdaptiveAvgPool2d)
+function("adaptive_max_pool2d")(nn.AdaptiveMaxPool2d)

@@ -28,12 +28,23 @@ class PixelUnshuffle(Selection):
         return layer(x)
 
 
-@rewrites(nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Identity)
+class PixelShuffle(Selection):
+    module, settings = nn.PixelShuffle, ("upscale_factor",)
+
+    def run(self, layer: nn.PixelShuffle, x: Tensor) -> Tensor:
+        size = layer.upscale_factor
+        return rearrange(x, "b (c y x) h w -> b c (h y) (w x)", y=size, x=size)
+
+    def export(self, layer: nn.PixelShuffle, x: Tensor) -> Tensor:
+        return layer(x)
+
+
+@rewrites(nn.AlphaDropout, nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Identity)
 def _nothing(layer: nn.Module) -> list[nn.Module]:
     return []
 
 
-@function("dropout", "dropout2d")
+@function("dropout", "dropout1d", "dropout2d")
 def _dropout(p: float = 0.5, training: bool = True, inplace: bool = False) -> nn.Module:
     if training and p:
         raise InputError("dropout is on even in eval mode; pass training=self.training")
@@ -41,3 +52,5 @@ def _dropout(p: float = 0.5, training: bool = True, inplace: bool = False) -> nn
 
 
 function("contiguous", "float")(nn.Identity)
+function("pixel_shuffle")(nn.PixelShuffle)
+function("pixel_unshuffle")(nn.PixelUnshuffle)

@@ -4,7 +4,7 @@ from torch import Tensor, nn
 
 from lipsense import layers
 from lipsense.errors import InputError
-from lipsense.network.frozen import freeze
+from lipsense.network.frozen import freeze_child
 from lipsense.network.registry import LayerType, settings_of
 
 
@@ -14,7 +14,7 @@ class Smoothed(LayerType):
     limits = {"votes": 10**7, "samples": 10**7}  # noqa: RUF012
 
     def freeze(self, layer: layers.Smoothed) -> nn.Module:
-        return layers.Smoothed(freeze(layer.base), **settings_of(layer))
+        return layers.Smoothed(freeze_child(layer, "base"), **settings_of(layer))
 
     def paths(self, layer: layers.Smoothed, x: Tensor) -> list[tuple[nn.Sequential, Tensor]]:
         return [(layer.base, x)]  # type: ignore[list-item]
