@@ -149,9 +149,13 @@ class Smooth(Operator):
     def compute(self, x: Tensor) -> Tensor:
         return self.function(x)
 
-    def _grid(self, lower: Tensor, upper: Tensor) -> tuple[Tensor, Tensor]:
-        z = torch.stack([lower.lerp(upper, i / _GRID) for i in range(_GRID)] + [upper])
-        return z, self.function(z)
+    def _on_grid(self, rule: Any, lower: Tensor, upper: Tensor) -> tuple[Tensor, ...]:
+        """rule(z, f(z)) for points z [points, neurons] from lower to upper, a chunk at a time."""
+        found = []
+        for low, high in torch.stack([lower, upper]).flatten(1).split(1 << 14, 1):
+            z = torch.stack([low.lerp(high, i / _GRID) for i in range(_GRID)] + [high])
+            found.append(torch.stack(rule(z, self.function(z))))
+        return torch.cat(found, 1).view(-1, *lower.shape).unbind()
 
     def _intercept(self, z: Tensor, f: Tensor, k: Tensor) -> Tensor:
         """A lower bound on f - k z, between the grid's points as well as on them."""
@@ -175,20 +179,24 @@ class Smooth(Operator):
         best = (slopes * z[half] + intercepts).argmax(0, keepdim=True)
         return slopes.gather(0, best)[0], intercepts.gather(0, best)[0]
 
-    @torch.no_grad()
-    def lines(self, lower: Tensor, upper: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """The slope and intercept of a line under f on [lower, upper], then of one over it."""
-        z, f = self._grid(lower, upper)
+    def _lines(self, z: Tensor, f: Tensor) -> tuple[Tensor, ...]:
         slope, intercept = self._line_under(z, -f)
         return *self._line_under(z, f), -slope, -intercept
 
-    def interval(self, *boxes: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-        if self.monotone:
-            one, other = super().interval(*boxes)
-            return one.minimum(other), one.maximum(other)
-        z, f = self._grid(*boxes[0])
+    def _range(self, z: Tensor, f: Tensor) -> tuple[Tensor, ...]:
         flat = torch.zeros_like(z[0])
         return self._intercept(z, f, flat), -self._intercept(z, -f, flat)
+
+    @torch.no_grad()
+    def lines(self, lower: Tensor, upper: Tensor) -> tuple[Tensor, ...]:
+        """The slope and intercept of a line under f on [lower, upper], then of one over it."""
+        return self._on_grid(self._lines, lower, upper)
+
+    def interval(self, *boxes: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+        one, other = (
+            super().interval(*boxes) if self.monotone else self._on_grid(self._range, *boxes[0])
+        )
+        return one.minimum(other), one.maximum(other)
 
 
 def convolution(weight: Tensor, bias: Tensor | None, stride: Any = 1, padding: Any = 0) -> Any:

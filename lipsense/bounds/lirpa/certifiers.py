@@ -5,15 +5,15 @@ from torch import Tensor, nn
 
 from lipsense.bounds.base import Certifier
 from lipsense.bounds.interval import Interval
-from lipsense.bounds.lirpa.cost import Cost, fits_patches
+from lipsense.bounds.lirpa.cost import Cost, chunk_values, fits_patches
 from lipsense.bounds.lirpa.lowering import lower
 from lipsense.bounds.lirpa.relaxation import split_preprocessing
-from lipsense.bounds.lirpa.rigorous import Memo, Rigorous, chunk_values
+from lipsense.bounds.lirpa.rigorous import Memo, Rigorous
 from lipsense.errors import InputError
 from lipsense.network import run
 from lipsense.specification import LogitBounds
 
-_MAX_VALUES = 1 << 25  # of one sample, in all the blocks together
+_MAX_VALUES = 1 << 24  # of one sample, in all the blocks together
 _MAX_WORK, _MAX_GPU_WORK = 5e11, 5e13  # products in one bound of one sample
 _BATCH_WORK = 2e9  # past this a batch only wastes rows on neurons that most samples have stable
 _MAX_TUNED = 1 << 23  # coefficients that alpha-CROWN keeps for its gradient
@@ -51,10 +51,10 @@ class _Lirpa(Certifier):
         empty = run(preprocessing, example[:1])[:0].double()
         body = lower(body, empty, len(preprocessing))
         self.has_slopes = any(isinstance(block, nn.ReLU) for block in body.modules())
-        cost = Cost(body, empty, patches=False)
+        cost = Cost(body, empty, self.norm, patches=False)
         tuned = isinstance(self, AlphaCrown) and cost.hidden_values <= _MAX_TUNED
         patches = not tuned and fits_patches(body, empty)
-        cost = Cost(body, empty, patches) if patches else cost
+        cost = Cost(body, empty, self.norm, patches) if patches else cost
         self._plan(cost, example, tuned)
         self.relaxation = Rigorous(
             preprocessing,

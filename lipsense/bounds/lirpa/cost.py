@@ -11,6 +11,11 @@ from lipsense.bounds.lirpa import blocks
 _WORK_A_VALUE = 40  # reading and writing a coefficient takes about as long as this many products
 
 
+def chunk_values(x: Tensor) -> int:
+    """The coefficients of one backward pass. Their copies take about 40 bytes each."""
+    return 1 << 22 if x.is_cpu else 1 << 26
+
+
 @dataclass(frozen=True)
 class _Step:
     """One block. Its output has a `side`, and each position sees `field` pixels, `jump` apart."""
@@ -52,18 +57,18 @@ def _steps(block: nn.Module, x: Tensor, field: int, jump: int, found: list[_Step
 class Cost:
     """For one sample. A row is one linear function that CROWN carries back to the input."""
 
-    def __init__(self, body: nn.Sequential, example: Tensor, patches: bool) -> None:
-        steps: list[_Step] = []
+    def __init__(self, body: nn.Sequential, example: Tensor, norm: str, patches: bool) -> None:
+        side = example.shape[-1] if norm == "linf" else 0  # l2 spreads a patch over the whole input
+        steps = [_Step(math.prod(example.shape[1:]), 0, side, 1, 1, 0)]
         _steps(body, example[:0], 1, 1, steps)
-        inputs = math.prod(example.shape[1:])
-        self.values = inputs + sum(step.values for step in steps)  # of a row from the output
-        self.patch_values = inputs  # of a row from any image
+        self.values = sum(step.values for step in steps)  # of a row from the output
+        self.patch_values = 1  # of a row from any image
         self.hidden_values = 0.0  # of all the rows from hidden neurons
         self.work = 0.0  # products for those, if no neuron is stable
         for index, start in enumerate(steps):
-            if not start.neurons or index < 2:  # the first layer's intervals are exact
+            if not start.neurons or index < 3:  # the first layer's intervals are exact
                 continue
-            values, products = float(inputs), 0.0
+            values = products = 0.0
             for step in steps[:index]:
                 share = 1.0
                 if patches and start.side and step.side:
@@ -73,7 +78,9 @@ class Cost:
             if start.side:
                 self.patch_values = max(self.patch_values, math.ceil(values))
             self.hidden_values += 2 * start.neurons * values
-            self.work += 2 * start.neurons * (products + _WORK_A_VALUE * (values - inputs))
+            self.work += 2 * start.neurons * (products + _WORK_A_VALUE * values)
+        # Each pass also relaxes every activation anew.
+        self.work += self.hidden_values / chunk_values(example) * self.values * _WORK_A_VALUE
 
 
 def fits_patches(body: nn.Sequential, example: Tensor) -> bool:

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from lipsense import layers
 from lipsense.bounds.lirpa import blocks
 from lipsense.bounds.lirpa.compat import backward_from
-from lipsense.bounds.lirpa.cost import Cost
+from lipsense.bounds.lirpa.cost import Cost, chunk_values
 from lipsense.bounds.lirpa.relaxation import Relaxation, absolute_image
 from lipsense.errors import InputError
 from lipsense.network import apply_linear, run
@@ -26,11 +26,6 @@ from lipsense.threat import per_sample
 Box = tuple[Tensor, Tensor]
 _UNDERFLOW, _OVERFLOW = 1e-140, 1e300
 _POINT = 1e-100  # a narrower interval is not worth tightening
-
-
-def chunk_values(x: Tensor) -> int:
-    """The coefficients of one backward pass. Their copies take about 40 bytes each."""
-    return 1 << 22 if x.is_cpu else 1 << 26
 
 
 @dataclass
