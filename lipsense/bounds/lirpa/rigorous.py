@@ -19,7 +19,7 @@ from lipsense.bounds.lirpa.compat import backward_from
 from lipsense.bounds.lirpa.cost import Cost, chunk_values
 from lipsense.bounds.lirpa.relaxation import Relaxation, absolute_image
 from lipsense.errors import InputError
-from lipsense.network import apply_linear, run
+from lipsense.network import run
 from lipsense.specification import ROUNDOFF
 from lipsense.threat import per_sample
 
@@ -76,7 +76,8 @@ class Rigorous(Relaxation):
         if self._is_affine(node):
             layer: Any = body.get_submodule(node.inputs[1].ori_name.removesuffix(".weight"))
             bias = getattr(layer, "bias_magnitude", layer.bias.abs())
-            return functools.partial(apply_linear, layer, weight=layer.weight.abs(), bias=bias)
+            weight = layer.weight.abs()
+            return lambda x: node.forward(x, weight, bias)
         if isinstance(node, self.kinds.BoundAdd):
             return torch.add
         if isinstance(node, self.kinds.BoundRelu):
