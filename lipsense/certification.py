@@ -14,6 +14,7 @@ from lipsense.errors import InputError
 from lipsense.layers import Regions, Smoothed
 from lipsense.model import ABSTAIN, Classifier, as_classifier, best_class, by_class
 from lipsense.network import freeze, propagate, run
+from lipsense.network.frozen import gains_along
 from lipsense.reasoning.odds import Method
 from lipsense.search import holds, largest_radius
 from lipsense.threat import GivenUnits, check_budget, checked_units
@@ -243,3 +244,12 @@ def certify(
     options = {"certifier": certifier, "reasoning": reasoning, "branches": branches}
     once = OneCallCertifier(model, x, norm, units=units, faults=faults, **options)  # type: ignore[arg-type]
     return once(x, eps, search=search)
+
+
+def layer_constants(model: nn.Module, x: Tensor, norm: str = "linf") -> list[tuple[str, float]]:
+    """Each frozen layer's name and proven Lipschitz constant in `norm`, on inputs shaped like x."""
+    check_budget(norm, 0)
+    network = as_classifier(model).network
+    run(network, x[:1])  # names a layer that does not fit
+    pairs = zip(network, gains_along(network, x), strict=True)
+    return [(type(layer).__name__, float(getattr(gain, norm))) for layer, gain in pairs]

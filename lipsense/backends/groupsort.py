@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from lipsense import layers
 from lipsense.backends.base import Backend, GoalAt, Recipe, Task
+from lipsense.specification import Goal
 
 # preset: convolution channels (l2 and colour images only), dense widths, training samples
 _PRESETS = {
@@ -31,6 +32,21 @@ def _convolutions(inputs: int, channels: int) -> list[nn.Module]:
     ]
 
 
+class RadiusLoss:
+    """The cross-entropy of each rival's certified radius: its margin over its constant."""
+
+    def __init__(self, task: Task) -> None:
+        *_, self.aim, temperature = _TUNING[task.norm]
+        spread = task.std * (math.sqrt(math.prod(task.input_shape)) if task.norm == "l2" else 1)
+        self.eps, self.temperature = task.eps, max(temperature * task.eps, spread / 200)
+
+    def __call__(self, goal: Goal, logits: Tensor, constants: Tensor, progress: float) -> Tensor:
+        radii = goal.margins(logits) / (constants + 1e-9)
+        # A rival that is already close is charged less, so hopeless samples do not rule the loss.
+        charge = radii.detach().clamp(0, self.eps) * (self.aim * min(progress / 0.3, 1))
+        return goal.cross_entropy((radii - charge) / self.temperature)
+
+
 class GroupSortNet(Backend):
     """Orthogonal layers in l2, rows of unit l1 norm in l-infinity, and a free last layer.
 
@@ -39,7 +55,7 @@ class GroupSortNet(Backend):
 
     def __init__(self, task: Task) -> None:
         channels, widths, samples = _PRESETS[task.preset]
-        rate, batch_size, self.aim, temperature = _TUNING[task.norm]
+        rate, batch_size, *_ = _TUNING[task.norm]
         shape, is_l2 = task.input_shape, task.norm == "l2"
         network = nn.Sequential(layers.Affine.normalise(task.mean, task.std))
         if is_l2 and len(shape) == 3 and shape[0] > 1 and min(shape[1:]) >= 16:
@@ -50,8 +66,7 @@ class GroupSortNet(Backend):
             network.extend([dense(inputs, outputs), layers.GroupSort(2 if is_l2 else 4)])
         network.append(nn.Linear(widths[-1], task.sensors))
         super().__init__(task, network, "radius", Recipe(samples, batch_size, rate))
-        spread = task.std * (math.sqrt(math.prod(shape)) if is_l2 else 1)
-        self.temperature = max(temperature * task.eps, spread / 200)
+        self.criterion = RadiusLoss(task)
 
     def _constants(self, matrix: Tensor) -> Tensor:
         """The dual norm of each margin's row of the last layer."""
@@ -63,7 +78,4 @@ class GroupSortNet(Backend):
     def loss(self, x: Tensor, goal_at: GoalAt, progress: float) -> Tensor:
         logits = self.network(x)
         goal = goal_at(logits)
-        radii = goal.margins(logits) / (self._constants(goal.matrix) / self.task.std + 1e-9)
-        # A rival that is already close is charged less, so hopeless samples do not rule the loss.
-        charge = radii.detach().clamp(0, self.task.eps) * (self.aim * min(progress / 0.3, 1))
-        return goal.cross_entropy((radii - charge) / self.temperature)
+        return self.criterion(goal, logits, self._constants(goal.matrix) / self.task.std, progress)

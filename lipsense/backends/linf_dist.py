@@ -25,6 +25,14 @@ def _front(task: Task) -> nn.Module:
     return Summaries(min(sides) // _SQUARES) if summed else nn.Flatten()
 
 
+def set_power(network: nn.Module, progress: float, last_p: int) -> None:
+    """Gives the distance layers a p that doubles in equal stages of the training."""
+    stages = int(math.log2(last_p / _FIRST_P)) + 1
+    for layer in network.modules():
+        if isinstance(layer, LinfDistance):
+            layer.p = _FIRST_P * 2 ** min(int(progress * stages), stages - 1)
+
+
 class DistanceBackend(Backend):
     """Distance layers, trained at a finite p that doubles in equal stages, and then `tail`."""
 
@@ -54,12 +62,6 @@ class DistanceBackend(Backend):
     def layer(self, depth: int, inputs: int, outputs: int) -> LinfDistance:
         return LinfDistance(inputs, outputs)
 
-    def relax(self, progress: float) -> None:
-        stages = int(math.log2(self.last_p / _FIRST_P)) + 1
-        for layer in self.network:
-            if isinstance(layer, LinfDistance):
-                layer.p = _FIRST_P * 2 ** min(int(progress * stages), stages - 1)
-
     @torch.no_grad()
     def finish(self, x: Tensor) -> nn.Module:
         for layer in self.network:  # means taken at finite p do not suit the exact layers
@@ -83,7 +85,7 @@ class LinfDist(DistanceBackend):
         return 1 - (1 - _LEAST_GAIN) * (self.softness / 5).sigmoid()
 
     def loss(self, x: Tensor, goal_at: GoalAt, progress: float) -> Tensor:
-        self.relax(progress)
+        set_power(self.network, progress, self.last_p)
         gains = self.gains()
         logits = self.network(x) * (-self.unit * gains)
         goal = goal_at(logits)

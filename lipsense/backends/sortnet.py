@@ -3,9 +3,9 @@
 from torch import Tensor, nn
 
 from lipsense.backends.base import GoalAt, Task
-from lipsense.backends.linf_dist import DistanceBackend, LinfDist
-from lipsense.bounds.interval import propagate
+from lipsense.backends.linf_dist import DistanceBackend, LinfDist, set_power
 from lipsense.layers import Affine, LinfDistance, SortNetLayer
+from lipsense.network import propagate
 
 _KEEP = 0.85
 _HEAD_WIDTH = 256
@@ -35,7 +35,7 @@ class SortNetWithHead(_Subsampled):
         self.network.extend([Affine(_HEAD_SCALE), hidden, nn.Tanh(), Affine(5 * _HEAD_SCALE), last])
 
     def loss(self, x: Tensor, goal_at: GoalAt, progress: float) -> Tensor:
-        self.relax(progress)
+        set_power(self.network, progress, self.last_p)
         head, last = self.network[self.depth : -1], self.network[-1]
         features = self.network[: self.depth](x)
         goal = goal_at(self.network[self.depth :](features))

@@ -9,20 +9,8 @@ from torch import Tensor, nn
 from lipsense.bounds.base import Certifier
 from lipsense.bounds.drift import Drift
 from lipsense.bounds.gain import leading_scaling
-from lipsense.model import as_classifier
-from lipsense.network import run
 from lipsense.network.frozen import gains_along
 from lipsense.specification import ROUNDOFF, LogitBounds
-from lipsense.threat import check_budget
-
-
-def layer_constants(model: nn.Module, x: Tensor, norm: str = "linf") -> list[tuple[str, float]]:
-    """Each frozen layer's name and proven Lipschitz constant in `norm`, on inputs shaped like x."""
-    check_budget(norm, 0)
-    network = as_classifier(model).network
-    run(network, x[:1])  # names a layer that does not fit
-    pairs = zip(network, gains_along(network, x), strict=True)
-    return [(type(layer).__name__, float(getattr(gain, norm))) for layer, gain in pairs]
 
 
 @dataclass

@@ -99,7 +99,10 @@ class Experiment:
             self._remember_inputs(self.loaded)
             self.reasoner = self.loaded.to(self.device).reasoner
         else:
-            self.reasoner = reasoner_for(self.data.classes, self.data.rules, settings.rules)
+            # A user's architecture has an output for each class, and none for shipped attributes.
+            plain = any(map(backends.is_architecture, self.settings.backend))
+            shipped = None if plain else self.data.rules
+            self.reasoner = reasoner_for(self.data.classes, shipped, settings.rules)
             self.reasoner = self.reasoner.replace(decision=settings.decision or "marginal")
             Objective(self.reasoner, self.device, settings.learn_weights)
         self.methods = _methods(settings, self.reasoner)
