@@ -1,0 +1,9 @@
+from .certification import Certificate as Certificate
+from .certification import certify as certify
+from .channel import Channel as Channel
+from .channel import Reception as Reception
+from .diagnostics import diagnose as diagnose
+from .models.ensemble import Ensemble as Ensemble
+from .models.link import Link as Link
+from .models.storage import load as load
+from .models.storage import save as save
