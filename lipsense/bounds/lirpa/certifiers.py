@@ -43,7 +43,7 @@ class _Relaxed(LogitBounds):
 class _Lirpa(Certifier):
     method: str
     equal_slopes = False
-    search_steps = 0
+    search_steps = 12
 
     def set_up(self, example: Tensor) -> None:
         threat = self.norm, self.domain, self.units
@@ -67,8 +67,6 @@ class _Lirpa(Certifier):
             equal_slopes=self.equal_slopes,
         )
         self.interval = Interval(self.network, example, *threat)
-        if self.norm == "l2":
-            self.search_steps = 0
 
     def _plan(self, cost: Cost, example: Tensor, tuned: bool) -> None:
         """Sets how many samples and specification rows go into one pass, or refuses the network."""
@@ -95,11 +93,11 @@ class _Lirpa(Certifier):
 
 
 class Ibp(_Lirpa):
-    method, search_steps = "IBP", 8
+    method = "IBP"
 
 
 class CrownIbp(_Lirpa):
-    method, search_steps = "CROWN-IBP", 8
+    method = "CROWN-IBP"
 
 
 class Crown(_Lirpa):

@@ -123,7 +123,7 @@ class Rigorous(Relaxation):
             return lower, upper
         sizes = [low.abs().maximum(high.abs()) for low, high in boxes]
         size = magnitude(*sizes)
-        largest = sum(part.flatten(1).amax(1) for part in [size, *sizes])
+        largest = torch.stack([part.flatten(1).amax(1) for part in [size, *sizes]]).sum(0)
         floor = ((1 + largest) * _UNDERFLOW).where(largest < _OVERFLOW, torch.inf)
         slack = size * self.rounding + per_sample(floor, size)
         self.memo.slack[node.name] = slack, floor
@@ -180,8 +180,9 @@ class Rigorous(Relaxation):
         rows = torch.eye(shape[0]).to(like)[places[0]][:, None, :, None, None].expand(size)
         return self.library.patches.Patches(rows, **where), places
 
-    def _tighten(self, node: Any, lower: Tensor, upper: Tensor, tuning: bool) -> Box:
+    def _tighten(self, node: Any, box: Box, tuning: bool) -> Box:
         """CROWN's bounds where a sample's own interval leaves the next activation bent."""
+        lower, upper = box
         wanted = upper - lower > _POINT
         smooth = any(isinstance(self.graph[n], self.smooth) for n in node.output_name)
         if not smooth:
@@ -215,10 +216,10 @@ class Rigorous(Relaxation):
         exact = self._is_affine(node) and node.inputs[0] is self.input
         if not exact and not isinstance(node, self.kinds.BoundRelu | self.smooth):
             if first:
-                box = self.memo.boxes[node.name] = self._tighten(node, *box, tuning=False)
+                box = self.memo.boxes[node.name] = self._tighten(node, box, tuning=False)
                 self.memo.tightened.add(node.name)
             elif self.tune_hidden and self.method != "CROWN":
-                box = self._tighten(node, *box, tuning=True)
+                box = self._tighten(node, box, tuning=True)
         node.lower, node.upper = node.interval = box[0].clone(), box[1].clone()
 
     def lower_given(
