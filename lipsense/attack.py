@@ -15,6 +15,7 @@ from lipsense.threat import Ball, GivenUnits, ScaledBall, check_budget, checked_
 _POWERS = (16.0, 32.0, 64.0, 256.0)
 _MOMENTUM = 0.7
 _FARTHEST = 1e15  # the length of a longer step could overflow
+_KEPT_BYTES = 1 << 29
 _SPHERE = Ball("l2")
 
 
@@ -66,6 +67,18 @@ def _descend(
     return points, fooled
 
 
+def _chunk_size(model: Target, x: Tensor) -> int:
+    """How many samples to attack at once, by the activations that one keeps for its gradient."""
+    kept = [x[:1].nbytes]
+
+    def count(tensor: Tensor) -> None:
+        kept.append(tensor.nbytes * (not tensor.is_leaf))
+
+    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(count, lambda _: x):
+        model.surrogate(x[:1].clone().requires_grad_(), _POWERS[0])
+    return max(1, min(CHUNK, _KEPT_BYTES // sum(kept)))
+
+
 def search(
     model: Target,
     x: Tensor,
@@ -84,10 +97,12 @@ def search(
         scores = model(x)
         if y.shape != (len(x),) or bool(((y < 0) | (y >= scores.shape[1])).any()):
             raise InputError(f"y must hold one class from 0 to {scores.shape[1] - 1} a sample")
+        with torch.random.fork_rng():
+            size = _chunk_size(model, x) if len(x) > 1 else 1
         found, fooled = x.clone(), best_class(scores) != y
         closest = scores.scatter(1, y[:, None], -torch.inf).argsort(1, descending=True)[:, :-1]
         for restart in range(restarts):
-            for rows in (~fooled).nonzero()[:, 0].split(CHUNK) if not fooled.all() else ():
+            for rows in (~fooled).nonzero()[:, 0].split(size) if not fooled.all() else ():
                 start, target, reach = x[rows], None, eps[rows]
                 if restart:
                     target = closest[rows, (restart - 1) % closest.shape[1]]

@@ -3,18 +3,24 @@
 from lipsense.layers.affine import Affine
 from lipsense.layers.branches import Concat, Residual
 from lipsense.layers.distance import LinfDistance, SortNetLayer
-from lipsense.layers.groupsort import GroupSort, MaxMin
+from lipsense.layers.groupsort import GroupSort, MaxMin, Sort
 from lipsense.layers.linear import AOLConv2d, OrthogonalConv2d, OrthogonalLinear, RowL1Linear
 from lipsense.layers.moves import Pad, Permute, Slice
+from lipsense.layers.pooling import Centering2d, L2Pool2d, ScaledGlobalAvgPool2d
+from lipsense.layers.rectifiers import Abs, ConcatReLU
 from lipsense.layers.regions import Regions
 from lipsense.layers.smoothed import Smoothed
 from lipsense.layers.summaries import Summaries
 
 __all__ = [
     "AOLConv2d",
+    "Abs",
     "Affine",
+    "Centering2d",
     "Concat",
+    "ConcatReLU",
     "GroupSort",
+    "L2Pool2d",
     "LinfDistance",
     "MaxMin",
     "OrthogonalConv2d",
@@ -24,8 +30,10 @@ __all__ = [
     "Regions",
     "Residual",
     "RowL1Linear",
+    "ScaledGlobalAvgPool2d",
     "Slice",
     "Smoothed",
+    "Sort",
     "SortNetLayer",
     "Summaries",
 ]

@@ -24,3 +24,15 @@ class MaxMin(GroupSort):
 
     def __init__(self) -> None:
         super().__init__(2)
+
+
+class Sort(nn.Module):
+    """Sorts each run of `size` adjacent channels, smallest first. By default, all channels."""
+
+    def __init__(self, size: int | None = None) -> None:
+        super().__init__()
+        self.size = size
+
+    def forward(self, x: Tensor) -> Tensor:
+        size = min(self.size or x.shape[1], x.shape[1])
+        return x.unflatten(1, (-1, size)).sort(2).values.flatten(1, 2)

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
@@ -34,7 +35,7 @@ class Selection(LayerType):
         return 0
 
 
-def copying_gain(layer: nn.Module, x: Tensor, outputs: int) -> Gain:
+def copying_gain(layer: Callable[[Tensor], Tensor], x: Tensor, outputs: int) -> Gain:
     """For a linear layer whose weights share one sign, such as an average or an upsampling.
 
     A tensor of ones gives its row sums and, backwards, its column sums.
@@ -75,6 +76,10 @@ class Activation(LayerType):
 
     def slope(self, layer: Any) -> float:
         raise self.lacks("bound on its slope")
+
+    def curvature(self, layer: Any) -> float:
+        """A bound on |f''|. A piecewise linear function has none."""
+        raise self.lacks("bound on its curvature")
 
     def offset(self, layer: Any) -> float:
         raise self.lacks("bound on its size")

@@ -5,6 +5,7 @@ import copy
 import math
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
@@ -13,10 +14,11 @@ from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
 from lipsense.errors import InputError, UnknownLayerError
-from lipsense.layers import Regions
+from lipsense.layers import Pad, Regions
 from lipsense.network.gain import Gain
 from lipsense.network.precision import OWN, Precision
 from lipsense.network.registry import REWRITES, TYPES, Box, full_name, type_of
+from lipsense.network.spectral import numbered, patch_norm
 
 CHUNK = 500  # samples in one pass through the network
 _CONVOLVED = 100_000  # input values in one pass; float64 convolutions unfold a whole batch
@@ -143,9 +145,18 @@ def propagate(
 
 @torch.no_grad()
 def gains_along(network: nn.Sequential, example: Tensor) -> list[Gain]:
-    gains, x = [], example[:1]
+    """Each layer's gain. Padding before a convolution is counted in the convolution's."""
+    gains: list[Gain] = []
+    x, numbers = example[:1], None
     for layer in network:
         y = type_of(layer).run(layer, x)
-        gains.append(type_of(layer).gain(layer, x, y.numel()))
+        gain = type_of(layer).gain(layer, x, y.numel())
+        if numbers is not None and type(layer) is nn.Conv2d:
+            copies, gains[-1] = gains[-1].l2, replace(gains[-1], l2=1.0)
+            l2 = min(gain.l2 * copies, patch_norm(layer, numbers))
+            gain = replace(gain, l2=l2, l2_to_linf=min(l2, gain.l2_to_linf * copies))
+        copying = type(layer) is Pad and layer.mode != "constant" and len(layer.padding) <= 4
+        numbers = layer(numbered(x.shape[2:])) if copying and x.ndim == 4 else None
+        gains.append(gain)
         x = y
     return gains

@@ -22,16 +22,35 @@ def spectral_norm(matrices: Tensor) -> float:
     return top * math.sqrt(largest)
 
 
-def _padded_positions(layer: nn.Conv2d, size: Sequence[int]) -> Tensor:
-    """The padded image, holding each pixel's number from 1, and 0 where it is padded with zeros."""
-    numbers = torch.arange(1.0, math.prod(size) + 1, dtype=torch.float64).view(1, *size)
+def numbered(size: Sequence[int]) -> Tensor:
+    """An image [1, 1, height, width] that holds each pixel's number, from 1."""
+    return torch.arange(1.0, math.prod(size) + 1, dtype=torch.float64).view(1, 1, *size)
+
+
+def _padded(layer: nn.Conv2d, numbers: Tensor) -> Tensor:
+    """Pixels' numbers as the layer pads them, with 0 where it pads with zeros."""
     mode = "constant" if layer.padding_mode == "zeros" else layer.padding_mode
-    return nn.functional.pad(numbers, layer._reversed_padding_repeated_twice, mode)[0].long()
+    return nn.functional.pad(numbers, layer._reversed_padding_repeated_twice, mode)
+
+
+def _most_copies(numbers: Tensor) -> int:
+    return int(numbers.long().flatten().bincount(minlength=2)[1:].max())
 
 
 def padding_copies(layer: nn.Conv2d, size: Sequence[int]) -> float:
     """The most times that one pixel appears in the padded image."""
-    return float(_padded_positions(layer, size).flatten().bincount()[1:].max())
+    return _most_copies(_padded(layer, numbered(size)))
+
+
+def patch_norm(layer: nn.Conv2d, numbers: Tensor) -> float:
+    """At least the layer's l2 norm, from the pixels that `numbers` lays out as its input.
+
+    The layer cuts out patches, which copies each pixel, and multiplies each by one matrix.
+    """
+    padded = _padded(layer, numbers)
+    patches = nn.functional.unfold(padded, layer.kernel_size, layer.dilation, 0, layer.stride)
+    matrices = layer.weight.double().flatten(1).unflatten(0, (layer.groups, -1))
+    return spectral_norm(matrices) * math.sqrt(_most_copies(patches))
 
 
 def convolution_norm(layer: nn.Conv2d, size: Sequence[int]) -> float:
@@ -41,7 +60,7 @@ def convolution_norm(layer: nn.Conv2d, size: Sequence[int]) -> float:
     phase within the stride leaves stride 1, which the Fourier transform makes block diagonal.
     """
     weight = layer.weight.double()
-    padded, stride = _padded_positions(layer, size).shape, layer.stride
+    padded, stride = _padded(layer, numbered(size)).shape[2:], layer.stride
     taps = [torch.arange(k) * d for k, d in zip(weight.shape[2:], layer.dilation, strict=True)]
     wraps_once = layer.padding_mode == "circular" and all(
         n % s == 0 and p - int(t[-1]) <= n
@@ -64,4 +83,5 @@ def convolution_norm(layer: nn.Conv2d, size: Sequence[int]) -> float:
         for row in down[: len(down) // 2 + 1]
     )
     spare = weight.abs().sum().item() * (weight[0, 0].numel() + 16) * ROUNDOFF
-    return (largest + spare) * math.sqrt(copies)
+    norm = (largest + spare) * math.sqrt(copies)
+    return norm if copies == 1 else min(norm, patch_norm(layer, numbered(size)))

@@ -61,6 +61,9 @@ BODIES = {
     "mean": lambda net, x: x.mean(2).mean(dim=-1, keepdim=True),
     "interpolate": lambda net, x: F.interpolate(F.interpolate(x, scale_factor=2), size=[12, 36]),
     "shuffle": lambda net, x: F.pixel_shuffle(F.pixel_unshuffle(x, 3), 3),
+    "smooth": lambda net, x: F.softplus(F.elu(F.gelu(net.conv(x), approximate="tanh"), 0.5), 2),
+    "kinked": lambda net, x: F.prelu(abs(x - 0.5) - 0.2, net.norm.weight).abs(),
+    "l2 pool": lambda net, x: F.lp_pool2d(x, 2, 3, stride=2),
     "loose modules": lambda net, x: nn.ReLU()(net.compose(x.to(net.image.device))),
 }
 
@@ -158,7 +161,7 @@ def test_a_refusal_says_where_the_layer_is():
         lipsense.certify(Wrapper(features), x)
     with pytest.raises(InputError, match=r"layer 0\.branch\.1\.0: .*Mish"):
         Classifier(nn.Sequential(layers.Residual(features)))
-    with pytest.raises(InputError, match=r"layer 1: the operation exp "):
+    with pytest.raises(InputError, match=r"layer 1: in Wrapper, the operation exp "):
         lipsense.certify(nn.Sequential(nn.ReLU(), Wrapper(torch.exp)), x)
 
 

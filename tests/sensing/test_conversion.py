@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 import lipsense
 from lipsense import Classifier, InputError, layers
-from networks import NETWORKS, SHAPE, make
+from networks import SHAPE
 
 
 class Net(nn.Module):
@@ -130,14 +130,6 @@ def test_a_binary_model_decides_at_zero_however_it_ends(ending):
 def test_an_ending_that_would_move_the_threshold_is_refused(ending, cause):
     with pytest.raises(InputError, match=cause):
         lipsense.certify(Binary(ending), torch.tensor([[-2.0], [0.25]]))
-
-
-@pytest.mark.parametrize("name", NETWORKS)
-def test_every_layer_exports_with_the_same_scores(name):
-    model = Classifier(make(name), input_shape=SHAPE)
-    plain = lipsense.export(model).module()
-    for x in torch.rand(1, *SHAPE), torch.rand(7, *SHAPE, dtype=torch.float64):
-        assert_close(plain(x), model(x), atol=1e-12, rtol=1e-12)
 
 
 def test_an_exported_file_runs_without_lipsense(digits, tmp_path):

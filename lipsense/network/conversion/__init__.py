@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from lipsense.errors import InputError, UnknownLayerError
 from lipsense.layers import Smoothed
 from lipsense.network import freeze, refuse_hooks, run
-from lipsense.network.conversion.graph import Graph
+from lipsense.network.conversion.graph import UNTRACEABLE, Graph
 from lipsense.network.frozen import copy_of, located
 from lipsense.network.precision import ENDINGS, OWN, Precision
 
@@ -65,7 +65,7 @@ def _traced(module: nn.Module, x: Tensor) -> tuple[nn.Sequential, Graph]:
         scores = ENDINGS[graph.ending](scores) if graph.ending else scores
     except torch.OutOfMemoryError:
         raise
-    except (AssertionError, LookupError, RuntimeError, TypeError, ValueError) as error:
+    except UNTRACEABLE as error:
         raise InputError(f"cannot convert {name}: {str(error).partition(chr(10))[0]}") from None
     if not torch.equal(generators, _random_state(x.device)):
         raise InputError(f"cannot convert {name}: it draws random numbers, even in eval mode")

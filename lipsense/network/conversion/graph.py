@@ -1,9 +1,10 @@
 """Traces a module, and reads its graph as layers in a row, with sums and concatenations."""
 
+import contextlib
 import functools
 import itertools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import Tensor, fx, nn
@@ -26,6 +27,7 @@ from lipsense.network.conversion.operations import (
 from lipsense.network.frozen import located
 from lipsense.network.registry import FUNCTIONS, REWRITES, TYPES, full_name
 
+UNTRACEABLE = AssertionError, LookupError, RuntimeError, TypeError, ValueError
 _MOST_STEPS = 10_000  # paths that cross are read once for each way through them
 
 
@@ -65,7 +67,13 @@ class _Tracer(fx.Tracer):
 
     def call_module(self, m: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
         forward = m.module if type(m) is nn.DataParallel else forward
-        return super().call_module(m, forward, args, kwargs)
+        try:
+            return super().call_module(m, forward, args, kwargs)
+        except UNTRACEABLE as error:
+            root, _, name = self.path_of_module(m).partition(".")
+            if isinstance(error, InputError) or root != "model" or not name:
+                raise
+            raise InputError(f"layer {name}: in {type(m).__name__}, {error}") from None
 
     def path_of_module(self, mod: nn.Module) -> str:
         try:
@@ -93,7 +101,7 @@ class Graph(fx.Interpreter):
             if node is self.first or (self.inputs(node) and isinstance(self.env[node], Tensor)):
                 self.live.add(node)
             elif self.inputs(node) and self.called(node) not in SHAPES:
-                with located(self.place(node)):
+                with self._located(node):
                     raise InputError(f"the operation {self.called(node)} has no known bound here")
         if not isinstance(self.last, fx.Node) or self.last not in self.live:
             raise InputError("it must return one tensor of class scores")
@@ -122,14 +130,22 @@ class Graph(fx.Interpreter):
         )
         parts, dim = given.pop("tensors"), given.pop("dim", given.pop("axis", 0))
         if given or not all(part in self.live for part in parts):
-            with located(self.place(node)):
+            with self._located(node):
                 raise InputError("cat may only join tensors that depend on the input")
         return list(parts), self.env.get(dim, dim) % self.env[node].ndim
 
-    def place(self, node: fx.Node) -> str:
-        """The qualified name of the innermost submodule that runs the node."""
-        names = (name.split(".") for name, _ in node.meta.get("nn_module_stack", {}).values())
-        return ".".join([[], *(name[1:] for name in names if name[0] == "model")][-1])
+    @contextlib.contextmanager
+    def _located(self, node: fx.Node) -> Iterator[None]:
+        """Starts a refusal with the qualified name and the class of the submodule at fault."""
+        stack = node.meta["nn_module_stack"].values()
+        *_, (name, owner) = (each for each in stack if each[0].startswith("model"))
+        with located(name.partition(".")[2]):
+            try:
+                yield
+            except InputError as error:
+                if node.op == "call_module" or name == "model":
+                    raise
+                raise InputError(f"in {owner.__name__}, {error}") from None
 
     def _harmless(self, node: fx.Node) -> bool:
         """Whether any change that it makes to another tensor would be noticed."""
@@ -174,7 +190,7 @@ class Graph(fx.Interpreter):
             fx.node.map_arg((end.args, end.kwargs), operands.append)
             operands = [each for each in operands if each in self.live]
             paths = [nn.Sequential(*self.between(fork, each)) for each in operands]
-            with located(self.place(end)):
+            with self._located(end):
                 if name in JOINS:
                     step: list[nn.Module] = [layers.Concat(paths, self._concatenated(end)[1])]
                 elif len(operands) == 1:

@@ -1,10 +1,13 @@
 """Piecewise linear activations."""
 
+import torch
 from torch import Tensor, nn
 
+from lipsense import layers
 from lipsense.errors import InputError
 from lipsense.network.families import Activation, Selection
-from lipsense.network.registry import function, rewrites
+from lipsense.network.gain import largest
+from lipsense.network.registry import Box, function, rewrites
 
 _LEAK = 0.1
 
@@ -24,6 +27,47 @@ class LeakyReLU(Activation):
 
     def turning_points(self, layer: nn.LeakyReLU) -> tuple[float, ...]:
         return (0.0,) if layer.negative_slope < 0 else ()
+
+
+class PReLU(Activation):
+    module, settings, accuracy = nn.PReLU, ("num_parameters",), 2
+
+    def run(self, layer: nn.PReLU, x: Tensor) -> Tensor:
+        return nn.functional.prelu(x.double(), layer.weight.double())
+
+    def surrogate(self, layer: nn.PReLU, x: Tensor, p: float) -> Tensor:
+        return layer(x.to(layer.weight.dtype))
+
+    def slope(self, layer: nn.PReLU) -> float:
+        return max(largest(layer.weight), 1)
+
+    def offset(self, layer: nn.PReLU) -> float:
+        return 0.0
+
+    def turning_points(self, layer: nn.PReLU) -> tuple[float, ...]:
+        return (0.0,)
+
+
+class Abs(Activation):
+    module, accuracy = layers.Abs, 0
+
+    def slope(self, layer: layers.Abs) -> float:
+        return 1.0
+
+    def offset(self, layer: layers.Abs) -> float:
+        return 0.0
+
+    def turning_points(self, layer: layers.Abs) -> tuple[float, ...]:
+        return (0.0,)
+
+
+class ConcatReLU(Selection):
+    """An input's two outputs share its change between them, and the second falls as it rises."""
+
+    module = layers.ConcatReLU
+
+    def interval(self, layer: layers.ConcatReLU, lower: Tensor, upper: Tensor) -> Box:
+        return torch.cat([lower, -upper], 1).relu(), torch.cat([upper, -lower], 1).relu()
 
 
 class Hardtanh(Activation):
@@ -57,6 +101,14 @@ def _clamp(min: float | None = None, max: float | None = None) -> nn.Module:
     return nn.Hardtanh(min, max)
 
 
+@function("prelu")
+def prelu(weight: Tensor) -> nn.Module:
+    layer = nn.PReLU(weight.numel(), device="meta")
+    layer.weight = nn.Parameter(weight.detach().flatten())
+    return layer
+
+
+function("abs")(layers.Abs)
 function("relu")(nn.ReLU)
 function("relu6")(nn.ReLU6)
 function("leaky_relu")(nn.LeakyReLU)

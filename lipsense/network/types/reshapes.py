@@ -1,6 +1,5 @@
 """Layers that only move values, or do nothing in eval mode."""
 
-from einops import rearrange
 from torch import Tensor, nn
 
 from lipsense.errors import InputError
@@ -20,23 +19,20 @@ class PixelUnshuffle(Selection):
     module, settings = nn.PixelUnshuffle, ("downscale_factor",)
 
     def run(self, layer: nn.PixelUnshuffle, x: Tensor) -> Tensor:
-        """Torch's own leaves an empty batch in the wrong shape."""
-        size = layer.downscale_factor
-        return rearrange(x, "... c (h y) (w x) -> ... (c y x) h w", y=size, x=size)
-
-    def export(self, layer: nn.PixelUnshuffle, x: Tensor) -> Tensor:
-        return layer(x)
+        """c (h y) (w x) -> (c y x) h w. Torch's own leaves an empty batch in the wrong shape."""
+        split = -1, layer.downscale_factor
+        return (
+            x.unflatten(-1, split).unflatten(-3, split).movedim((-4, -2), (-2, -1)).flatten(-5, -3)
+        )
 
 
 class PixelShuffle(Selection):
     module, settings = nn.PixelShuffle, ("upscale_factor",)
 
     def run(self, layer: nn.PixelShuffle, x: Tensor) -> Tensor:
-        size = layer.upscale_factor
-        return rearrange(x, "b (c y x) h w -> b c (h y) (w x)", y=size, x=size)
-
-    def export(self, layer: nn.PixelShuffle, x: Tensor) -> Tensor:
-        return layer(x)
+        """(c y x) h w -> c (h y) (w x)."""
+        split = -1, layer.upscale_factor, layer.upscale_factor
+        return x.unflatten(-3, split).movedim((-2, -1), (-4, -2)).flatten(-2).flatten(-3, -2)
 
 
 @rewrites(nn.AlphaDropout, nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Identity)

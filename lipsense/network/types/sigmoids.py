@@ -12,6 +12,9 @@ class Tanh(Activation):
     def slope(self, layer: nn.Module) -> float:
         return 1.0
 
+    def curvature(self, layer: nn.Module) -> float:
+        return 0.77  # 4 / (3 sqrt 3)
+
     def offset(self, layer: nn.Module) -> float:
         return 1.0
 
@@ -24,6 +27,9 @@ class Sigmoid(Tanh):
 
     def slope(self, layer: nn.Module) -> float:
         return 0.25
+
+    def curvature(self, layer: nn.Module) -> float:
+        return 0.0963  # 1 / (6 sqrt 3)
 
 
 function("tanh")(nn.Tanh)

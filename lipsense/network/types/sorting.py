@@ -14,6 +14,10 @@ class GroupSort(Selection):
         return x.unflatten(1, (-1, layer.size)).sort(2, descending=True).values.flatten(1, 2)
 
 
+class Sort(Selection):
+    module, settings = layers.Sort, ("size",)
+
+
 @rewrites(layers.MaxMin)
 def _max_min(layer: layers.MaxMin) -> list[nn.Module]:
     return [layers.GroupSort(layer.size)]
