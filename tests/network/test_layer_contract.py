@@ -56,6 +56,7 @@ TABLE = [  # the shape of a sample, and a layer that takes it
     (VECTOR, lambda: nn.Sigmoid()),
     (VECTOR, lambda: nn.GELU()),
     (VECTOR, lambda: nn.GELU("tanh")),
+    (VECTOR, lambda: nn.SiLU(inplace=True)),
     (VECTOR, lambda: nn.ELU(inplace=True)),
     (VECTOR, lambda: nn.ELU(-1.7)),
     (VECTOR, lambda: nn.Softplus()),
