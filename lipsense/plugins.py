@@ -11,6 +11,9 @@ from torch import nn
 
 from lipsense.errors import InputError
 
+_CHECKPOINT_KEYS = ("state_dict", "model_state_dict", "model")
+_WRAPPERS = re.compile(r"(?<![^.])(module|_orig_mod)\.")
+
 
 def is_reference(text: str) -> bool:
     """Whether this is `package.module:name`, and not a file."""
@@ -24,7 +27,7 @@ def resolve(reference: str, role: str) -> Any:
         raise InputError(f"cannot import the {role} {reference}: {error}") from None
 
 
-def _state_dict(path: Path) -> dict[str, Any]:
+def _checkpoint(path: Path) -> Any:
     if not path.is_file():
         raise InputError(f"there are no weights at {path}")
     try:
@@ -35,6 +38,24 @@ def _state_dict(path: Path) -> dict[str, Any]:
         raise InputError(
             f"{path} must hold only tensors; write it with torch.save(model.state_dict(), path)"
         ) from None
+
+
+def _state_dict(path: Path, module: nn.Module) -> dict[str, Any]:
+    """The weights in a file, bare or in a training checkpoint, under the module's own names.
+
+    DataParallel and torch.compile put a prefix on each name, in the file or in the module.
+    """
+    state = _checkpoint(path)
+    if isinstance(state, dict):
+        inner = [key for key in _CHECKPOINT_KEYS if isinstance(state.get(key), dict)]
+        if len(inner) > 1:
+            raise InputError(f"{path} holds weights under {' and '.join(inner)}; keep one")
+        state = state[inner[0]] if inner else state
+    if not isinstance(state, dict) or not all(isinstance(key, str) for key in state):
+        raise InputError(f"{path} holds no state dict")
+    names = {_WRAPPERS.sub("", name): name for name in module.state_dict()}
+    renamed = {names.get(_WRAPPERS.sub("", key), key): value for key, value in state.items()}
+    return renamed if len(renamed) == len(state) and renamed.keys() != state.keys() else state
 
 
 def user_module(reference: str, weights: Path | None, role: str) -> nn.Module:
@@ -51,7 +72,7 @@ def user_module(reference: str, weights: Path | None, role: str) -> nn.Module:
     if not isinstance(module, nn.Module):
         raise InputError(f"{reference} gives a {type(module).__name__}, not a torch module")
     if weights:
-        state = _state_dict(weights)
+        state = _state_dict(weights, module)
         try:
             module.load_state_dict(state)
         except (RuntimeError, TypeError, AttributeError) as error:
