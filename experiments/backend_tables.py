@@ -9,7 +9,8 @@ import itertools
 from pathlib import Path
 
 from lipsense.cli import plain_errors
-from lipsense.experiment.settings import Settings, count, positive
+from lipsense.cli.options import count, positive
+from lipsense.experiment.settings import Settings
 
 SLOW = "cnn-cap", "cnn-smoothing"
 BACKENDS = "linf-dist", "sortnet", "groupsort", "interval-net", "cnn-ibp", "cnn-crown-ibp", *SLOW
@@ -26,8 +27,9 @@ def main() -> None:
     options = parser.parse_args()
 
     from lipsense.data import load_dataset
-    from lipsense.experiment import runner, tables
-    from lipsense.files import write_atomically
+    from lipsense.experiment import runner
+    from lipsense.io.files import write_atomically
+    from lipsense.reporting import tables
 
     report = []
     for dataset, budgets in ("mnist", [0.1, 0.25]), (options.cifar, [2 / 255, 8 / 255]):

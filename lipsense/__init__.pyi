@@ -7,13 +7,13 @@ from .certification import certify as certify
 from .certification import layer_constants as layer_constants
 from .errors import InputError as InputError
 from .experiment.runner import train as train
-from .exporting import export as export
 from .model import Classifier as Classifier
 from .network.conversion import convert as convert
 from .reasoning.decision import Reasoner as Reasoner
 from .reasoning.interface import Interface as Interface
 from .reasoning.knowledge_base import KnowledgeBase as KnowledgeBase
 from .reasoning.learning import learn_weights as learn_weights
-from .storage import load as load
-from .storage import save as save
-from .strings import StringReader as StringReader
+from .storage.export import export as export
+from .storage.model_file import load as load
+from .storage.model_file import save as save
+from .structured.strings import StringReader as StringReader

@@ -10,13 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from lipsense import bounds
+from lipsense.bounds.search import holds, largest_radius
 from lipsense.errors import InputError
 from lipsense.layers import Regions, Smoothed
 from lipsense.model import ABSTAIN, Classifier, as_classifier, best_class, by_class
 from lipsense.network import freeze, propagate, run
 from lipsense.network.frozen import gains_along
 from lipsense.reasoning.odds import Method
-from lipsense.search import holds, largest_radius
 from lipsense.threat import GivenUnits, check_budget, checked_units
 
 

@@ -7,7 +7,7 @@ import time
 import torch
 
 from lipkernels.dispatch import require_cupy
-from lipsense import team
+from lipsense import distributed
 from lipsense.errors import InputError
 
 
@@ -17,7 +17,7 @@ def _default_device() -> str:
     try:
         require_cupy()
     except ImportError as error:
-        team.say(f"note: running on the CPU, because {error}")
+        distributed.say(f"note: running on the CPU, because {error}")
         return "cpu"
     return "cuda"
 

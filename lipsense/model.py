@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lipsense.bounds.search import holds
 from lipsense.errors import InputError
 from lipsense.layers import Smoothed
 from lipsense.network import chunk_size, freeze, refuse_hooks, run
@@ -18,7 +19,6 @@ from lipsense.reasoning.decision import Reasoner, class_atoms_in
 from lipsense.reasoning.interface import Interface
 from lipsense.reasoning.knowledge_base import KnowledgeBase
 from lipsense.reasoning.odds import Method
-from lipsense.search import holds
 from lipsense.specification import Box, LogitBounds
 from lipsense.threat import Domain
 

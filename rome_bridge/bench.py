@@ -4,7 +4,7 @@ import functools
 
 import torch
 
-from lipsense.bench.timing import Tables, median_seconds, peak_megabytes
+from lipsense.cli.bench.timing import Tables, median_seconds, peak_megabytes
 from lipsense.model import Classifier
 from rome_bridge.certification import certify
 from rome_bridge.channel import Channel, normalise_power

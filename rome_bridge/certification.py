@@ -11,11 +11,11 @@ from lipsense import certification
 from lipsense.bounds import create
 from lipsense.bounds.base import Certifier
 from lipsense.bounds.interval import Interval
+from lipsense.bounds.margins import probability_margins
+from lipsense.bounds.search import holds
 from lipsense.errors import InputError
-from lipsense.margins import probability_margins
 from lipsense.model import Classifier, as_classifier, by_class
 from lipsense.network import refuse_hooks
-from lipsense.search import holds
 from lipsense.specification import LogitBounds, Tightest
 from rome_bridge.channel import Reception, symbol_count
 from rome_bridge.models.ensemble import Ensemble

@@ -7,8 +7,8 @@ from torch import nn
 from lipsense.backends.architecture import backend_for
 from lipsense.backends.base import Backend, Recipe, Task
 from lipsense.errors import InputError
+from lipsense.io.plugins import resolve
 from lipsense.network.frozen import copy_of
-from lipsense.plugins import resolve
 
 __all__ = ["BACKENDS", "Backend", "Recipe", "Task", "create", "is_architecture"]
 

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 import lipkernels
-from lipsense import team
+from lipsense import distributed
 from lipsense.backends.base import Backend, GoalAt, Recipe, Task
 from lipsense.devices import training_dtype
 from lipsense.layers import Affine
@@ -81,7 +81,7 @@ class _Stage(nn.Module):
         return F.conv2d(*first, None, self.stride, self.padding).movedim(1, 3)
 
     def _in_training(self, moments: Tensor, gain: Tensor, bias: Tensor) -> Tensor:
-        moments = team.mean(moments)
+        moments = distributed.mean(moments)
         self.moments.lerp_(moments.detach(), 0.05)
         return self._line(moments, gain, bias)
 

@@ -10,10 +10,10 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from lipsense import team
+from lipsense import distributed
 from lipsense.data.pixels import Decoder, Header
 from lipsense.data.reading import Part, Reading, Source
-from lipsense.data.spool import Spooled, check_sample, collect
+from lipsense.data.spool import DiskSplit, check_sample, collect
 from lipsense.errors import InputError
 
 LONGEST_SIDE = 64  # of the default size
@@ -108,13 +108,13 @@ def _decoder(paths: Sequence[Path], headers: Sequence[Header], reading: Reading)
     return first
 
 
-def _read_files(groups: Sequence[Sequence[Path]], reading: Reading, root: Path) -> list[Spooled]:
+def _read_files(groups: Sequence[Sequence[Path]], reading: Reading, root: Path) -> list[DiskSplit]:
     """All in one shape. Images to train on get one channel if every one of them is grey."""
     headers = {path: Header.read(path, not reading.own) for group in groups for path in group}
     decoder, kinds = _decoder(list(headers), list(headers.values()), reading), {*headers.values()}
     check_sample((decoder.channels, *decoder.size), "--size")
     if any(header.size != decoder.size for header in kinds):
-        team.say(f"resizing images to {decoder.size[0]} x {decoder.size[1]}")
+        distributed.say(f"resizing images to {decoder.size[0]} x {decoder.size[1]}")
     as_bytes = all(map(decoder.keeps_bytes, kinds))
     grey = not (reading.own or reading.shape or reading.mode)
 
@@ -129,7 +129,7 @@ def _read_files(groups: Sequence[Sequence[Path]], reading: Reading, root: Path) 
     final = replace(decoder, channels=1) if grey else decoder
     stretches = {header: final.stretch(header) for header in kinds}
     if any(gain > 1 for gain, *_ in stretches.values()):
-        team.say("transparency and CMYK stretch a change, so those images get smaller radii")
+        distributed.say("transparency and CMYK stretch a change, so those images get smaller radii")
     for samples, group in zip(found, groups, strict=True):
         samples.shape = final.channels, *final.size
         samples.names = np.array([str(path.relative_to(root)) for path in group], object)

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lipsense.cells import folded, plain_number
 from lipsense.data.reading import Part, Source
 from lipsense.errors import InputError, listing
+from lipsense.io.cells import folded, plain_number
 
 MAX_CLASSES = 1000
 

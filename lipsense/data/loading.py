@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from lipsense.cells import plain_number
 from lipsense.data import arrays, labels, table
 from lipsense.data.named import NAMES, described, load_named
 from lipsense.data.reading import Reading, Source
@@ -16,7 +15,8 @@ from lipsense.data.samples import Split
 from lipsense.data.sets import Dataset
 from lipsense.data.splitting import hold_out
 from lipsense.errors import InputError, listing
-from lipsense.plugins import is_reference, resolve
+from lipsense.io.cells import plain_number
+from lipsense.io.plugins import is_reference, resolve
 
 _TABLES = (".csv", ".tsv", ".txt")
 _ARRAYS = {".npz": arrays.read_npz, ".npy": arrays.read_npy}

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from lipsense.data.spool import Spooled
+from lipsense.data.spool import DiskSplit
 from lipsense.errors import InputError
 
 
@@ -50,7 +50,7 @@ class Reading:
 
 @dataclass
 class Part:
-    samples: Spooled
+    samples: DiskSplit
     labels: list[str]
     classes: list[str] | None = None  # the part's own list, which its labels index
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lipsense.data.samples import Split
 from lipsense.data.splitting import hold_out_validation
-from lipsense.files import digest_stream
+from lipsense.io.files import digest_stream
 from lipsense.threat import Domain
 
 HELD_OUT = " (validation)"

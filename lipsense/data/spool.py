@@ -15,7 +15,7 @@ from torch import Tensor
 
 from lipsense.data.samples import Rows, Split
 from lipsense.errors import InputError
-from lipsense.limits import MAX_VALUES
+from lipsense.storage.limits import MAX_VALUES
 
 IN_MEMORY = 1 << 24  # bytes; a larger source stays on disk
 _MAX_WHOLE = 1 << 30  # values, for work that needs every sample at once
@@ -33,7 +33,7 @@ class _File:
         weakref.finalize(self, self.handle.close)
 
 
-class Spooled(Split):
+class DiskSplit(Split):
     """Samples on disk. Indexing reads only the rows asked for."""
 
     def __init__(self, file: _File, like: np.ndarray, count: int) -> None:
@@ -83,7 +83,7 @@ def check_sample(shape: tuple[int, ...], source: object) -> None:
         )
 
 
-def collect(batches: Iterable[np.ndarray], source: object) -> Spooled:
+def collect(batches: Iterable[np.ndarray], source: object) -> DiskSplit:
     """From batches of uint8, float32 or float64. Every label is 0 so far."""
     file, first, count = _File(), None, 0
     for batch in batches:
@@ -101,4 +101,4 @@ def collect(batches: Iterable[np.ndarray], source: object) -> Spooled:
         count += len(batch)
     if first is None or not count:
         raise InputError(f"{source} holds no samples")
-    return Spooled(file, first, count)
+    return DiskSplit(file, first, count)

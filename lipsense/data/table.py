@@ -5,11 +5,11 @@ from pathlib import Path
 
 import numpy as np
 
-from lipsense import cells
 from lipsense.data.reading import Part, Reading, Source
 from lipsense.data.spool import collect
 from lipsense.errors import InputError, listing
-from lipsense.spreadsheet import ROW_NAMES, Sheet
+from lipsense.io import cells
+from lipsense.io.spreadsheet import ROW_NAMES, Sheet
 
 _LABELS = ("label", "target", "class")
 _NAMES = ("id", "index", "unnamed: 0", ROW_NAMES)

@@ -5,18 +5,19 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from lipsense import bounds, storage, team
+from lipsense import bounds, distributed
 from lipsense.certification import default_certifier
 from lipsense.data import HELD_OUT, Dataset
 from lipsense.errors import InputError, listing
 from lipsense.experiment.inputs import count_scores
 from lipsense.experiment.settings import Options, Settings
-from lipsense.files import read_text
+from lipsense.io.files import read_text
+from lipsense.io.plugins import is_reference, user_module
 from lipsense.model import Classifier, as_classifier
 from lipsense.network.conversion import convert
-from lipsense.plugins import is_reference, user_module
 from lipsense.reasoning.decision import Reasoner
 from lipsense.reasoning.knowledge_base import KnowledgeBase
+from lipsense.storage import model_file
 from lipsense.threat import Domain
 
 
@@ -26,7 +27,7 @@ def read_checkpoint(settings: Options) -> nn.Module | None:
         return user_module(str(settings.checkpoint), settings.weights, "model")
     if settings.weights:
         raise InputError("--weights goes with your own model, named as package.module:factory")
-    return storage.load(settings.checkpoint) if settings.checkpoint else None
+    return model_file.load(settings.checkpoint) if settings.checkpoint else None
 
 
 def own_model(
@@ -49,7 +50,7 @@ def own_model(
             bounds.create("crown", model.network, x[:1], norm, domain)
             made["certifier"] += "+crown"
         except InputError as error:
-            team.say(f"{error}; using {made['certifier']} alone")
+            distributed.say(f"{error}; using {made['certifier']} alone")
     outputs = model.logits(x[:1]).shape[1]
     if settings.rules and classes and outputs > len(classes):
         model.reasoner = Reasoner.for_classes(KnowledgeBase.read(settings.rules), classes)

@@ -8,16 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lipsense import team
+from lipsense import distributed
 from lipsense.attack import pgd
 from lipsense.certification import Certificate, OneCallCertifier
-from lipsense.container import Header, Tensors, within
 from lipsense.data import Split
 from lipsense.devices import clock, device_of
+from lipsense.distributed import progress_bar
 from lipsense.errors import UnsoundCertificateError
-from lipsense.journal import Journal
+from lipsense.io.container import Header, Tensors, within
+from lipsense.io.resuming import ResumeStore
 from lipsense.model import Classifier
-from lipsense.team import progress_bar
 from lipsense.threat import GivenUnits
 
 _CROSS_CHECK_STEPS = 8
@@ -49,7 +49,7 @@ def survivors(attack: Callable[..., Tensor], candidates: Tensor, proven: Tensor)
     return alive
 
 
-def judge(
+def check_outcome(
     certificate: Certificate,
     labels: Tensor,
     clean: Tensor,
@@ -94,11 +94,11 @@ def _outcomes(
     alive = survivors(attack, torch.ones_like(proven), proven)
     for found, seconds in timed:
         clean = found.prediction == test.y
-        yield judge(found, test.y, clean, alive, found.confidence is None, seconds)
+        yield check_outcome(found, test.y, clean, alive, found.confidence is None, seconds)
 
 
 def _entry(outcomes: Iterable[Outcome]) -> tuple[Header, Tensors]:
-    """Numbers and tensors, which a journal can hold."""
+    """Numbers and tensors, which a `ResumeStore` can hold."""
     flat: dict[str, Any] = {}
     for index, outcome in enumerate(outcomes):
         flat |= {f"{index}.proof.{name}": v for name, v in vars(outcome.certificate).items()}
@@ -127,12 +127,12 @@ def evaluate(
     seed: int,
     *,
     units: GivenUnits = None,
-    journal: Journal = Journal(),  # noqa: B008
+    resume_store: ResumeStore = ResumeStore(),  # noqa: B008
     **full: int,
 ) -> list[Outcome]:
     """An outcome for each certifier and reasoning method. They share an attack of `full` effort.
 
-    Each run of samples is worked alone, so neither a team nor a restart changes its result.
+    Chunks are evaluated independently, so results do not depend on the process count or resuming.
     """
     pairs, spans = list(itertools.product(certifiers, methods)), test.spans()
     threat, device = {"norm": norm, "eps": eps, "units": units}, device_of(model)
@@ -141,16 +141,18 @@ def evaluate(
         return _entry(_outcomes(model, test[span].to(device), threat, pairs, full | {"seed": seed}))
 
     def together(share: list[slice]) -> list[tuple[Header, Tensors]]:
-        pages, own = [journal / span.start for span in share], team.rank()
-        saved = team.lead(lambda: [page.read() for page in pages])
-        done = team.gather(lambda: own < len(share) and (saved[own] or work(share[own])))
+        pages, own = [resume_store / span.start for span in share], distributed.rank()
+        saved = distributed.lead(lambda: [page.read() for page in pages])
+        done = distributed.gather(lambda: own < len(share) and (saved[own] or work(share[own])))
         done = list(filter(None, done))
         fresh = [
             pair for pair, old in zip(zip(pages, done, strict=True), saved, strict=True) if not old
         ]
-        team.lead(lambda: [page.write(*entry) for page, entry in fresh])  # type: ignore[misc]
+        distributed.lead(lambda: [page.write(*entry) for page, entry in fresh])  # type: ignore[misc]
         return done  # type: ignore[return-value]
 
-    starts = progress_bar(range(0, len(spans), team.size()), desc="certify", leave=False)
-    entries = [entry for start in starts for entry in together(spans[start : start + team.size()])]
+    starts = progress_bar(range(0, len(spans), distributed.size()), desc="certify", leave=False)
+    entries = [
+        entry for start in starts for entry in together(spans[start : start + distributed.size()])
+    ]
     return [_joined(entries, index, test.y.device) for index in range(len(pairs))]

@@ -15,15 +15,16 @@ from typing import Any, Self
 import torch
 from filelock import Timeout
 
-from lipsense import container, team
+from lipsense import distributed
 from lipsense.data import Dataset
 from lipsense.devices import describe
 from lipsense.errors import InputError
 from lipsense.experiment.provenance import own_code, user_code
 from lipsense.experiment.settings import Options
-from lipsense.experiment.tables import Row
-from lipsense.files import digest, locked, write_atomically
-from lipsense.journal import Journal
+from lipsense.io import container
+from lipsense.io.files import digest, locked, write_atomically
+from lipsense.io.resuming import ResumeStore
+from lipsense.reporting.tables import Row
 
 FORMAT = 1
 Files = dict[str, dict[str, Any]]  # by name: the `digest`, and how many rows came before the file
@@ -99,9 +100,9 @@ def _remove_if_empty(folder: Path) -> None:
 
 def train_unless_stored(path: Path, train: Callable[[], Any], save: Callable[..., None]) -> None:
     """Callers then load the file, so that what they use is always what was stored."""
-    if not team.lead(lambda: container.is_intact(path)):
+    if not distributed.lead(lambda: container.is_intact(path)):
         model = train()
-        team.lead(lambda: save(model, path))
+        distributed.lead(lambda: save(model, path))
 
 
 class RunFolder:
@@ -123,11 +124,11 @@ class RunFolder:
 
     def __enter__(self) -> Self:
         with contextlib.ExitStack() as lock:
-            self.folder, self.rows, self._files = team.lead(lambda: self._open(lock))
+            self.folder, self.rows, self._files = distributed.lead(lambda: self._open(lock))
             self._done = len(self.rows)
-            team.lead(self._start)
+            distributed.lead(self._start)
             self._lock = lock.pop_all()
-        self.journal = Journal(self._work / "work")
+        self.resume_store = ResumeStore(self._work / "work")
         return self
 
     def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
@@ -136,12 +137,12 @@ class RunFolder:
                 self.finish()
 
     def finish(self) -> None:
-        team.lead(lambda: shutil.rmtree(self._work, ignore_errors=True))
+        distributed.lead(lambda: shutil.rmtree(self._work, ignore_errors=True))
 
     def has(self, **fields: object) -> bool:
         """Whether an earlier start made rows with these fields."""
         if found := any(fields.items() <= row.items() for row in self.rows):
-            team.say(f"{self.folder} has {', '.join(map(str, fields.values()))} already")
+            distributed.say(f"{self.folder} has {', '.join(map(str, fields.values()))} already")
         return found
 
     def model_file(self, stem: str, train: Callable[[], Any], save: Callable[..., None]) -> Path:
@@ -153,7 +154,7 @@ class RunFolder:
             self._clear_work()  # it may hold the certificates of a model that was deleted
 
         train_unless_stored(path, train, save_and_clear)
-        team.lead(lambda: self._record(path.name))
+        distributed.lead(lambda: self._record(path.name))
         return path
 
     def write(self, name: str, content: bytes) -> None:
@@ -173,7 +174,7 @@ class RunFolder:
             self._clear_work()
 
         self._done = len(self.rows)
-        team.lead(write)
+        distributed.lead(write)
 
     @property
     def _work(self) -> Path:
@@ -240,6 +241,6 @@ class RunFolder:
 
     def _start(self) -> None:
         if (self.folder / self._index).exists():
-            team.say(f"resuming in {self.folder}")
+            distributed.say(f"resuming in {self.folder}")
         self._work.mkdir(exist_ok=True)
         self._write_index()

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from lipsense import team
+from lipsense import distributed
 from lipsense.data import HELD_OUT, Dataset, hashing
 from lipsense.data.splitting import hold_out
 from lipsense.errors import InputError
@@ -24,7 +24,9 @@ def _without(data: Dataset, known: np.ndarray) -> Dataset:
             f"all {count} test {kind} of {data.name} are training samples, and a model that is "
             f"trained on the test {kind} has no test accuracy"
         )
-    team.say(f"leaving out {count} of the {len(seen)} test samples, which are training samples")
+    distributed.say(
+        f"leaving out {count} of the {len(seen)} test samples, which are training samples"
+    )
     return replace(data, test=data.test.subset(~seen), overlap=count)
 
 

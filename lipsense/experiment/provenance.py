@@ -12,8 +12,8 @@ from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 
 from lipsense.backends import BACKENDS
-from lipsense.files import digest
-from lipsense.plugins import is_reference
+from lipsense.io.files import digest
+from lipsense.io.plugins import is_reference
 
 _OURS = ("lipkernels", "lipsense", "rome_bridge")
 _SOURCES = (".py", ".cu", ".cuh", ".lark", ".mln")

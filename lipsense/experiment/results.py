@@ -10,14 +10,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lipsense import container, storage, team
-from lipsense.experiment import tables
+from lipsense import distributed
 from lipsense.experiment.evaluation import Outcome
 from lipsense.experiment.folder import RunFolder
-from lipsense.experiment.tables import Row, Table
+from lipsense.io import container
 from lipsense.model import Classifier
+from lipsense.reporting import tables
+from lipsense.reporting.tables import FLAGS, Row, Table
+from lipsense.storage import model_file
 
-FLAGS = ("clean", "attacked", "certified")
 _NUMBERS = ("index", "label", "prediction", "radius", *FLAGS)
 
 
@@ -41,9 +42,9 @@ class Results(RunFolder):
 
     def model(self, stem: str, make: Callable[[], Classifier], device: torch.device) -> Classifier:
         """The stored model of this name, which `make` trains if there is none."""
-        path = self.model_file(stem, make, storage.save)
-        stored = team.lead(lambda: container.read(path, "lipsense", lambda *parts: parts))
-        return storage.assemble(*stored).to(device)
+        path = self.model_file(stem, make, model_file.save)
+        stored = distributed.lead(lambda: container.read(path, "lipsense", lambda *parts: parts))
+        return model_file.assemble(*stored).to(device)
 
     def add(
         self, fields: Row, outcome: Outcome, index: Tensor, labels: Tensor, **extra: Any
@@ -69,7 +70,7 @@ class Results(RunFolder):
         columns |= {"radius": found.radius} | {n: getattr(outcome, n).int() for n in FLAGS} | extra
         lines = zip(*(column.tolist() for column in columns.values()), strict=True)
         content = tables.as_csv(list(columns), lines).encode()
-        team.lead(lambda: self.write(row["certificates"], content))
+        distributed.lead(lambda: self.write(row["certificates"], content))
         self.rows.append(row)
 
     def samples(self, row: Row, *extra: str) -> np.ndarray:

@@ -10,14 +10,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from lipsense import backends, storage, team, training
+from lipsense import backends, distributed
 from lipsense.backends.regional import Grid
 from lipsense.certification import certify, default_certifier
 from lipsense.data import Dataset, load_dataset
 from lipsense.devices import choose_device
 from lipsense.errors import InputError
-from lipsense.experiment import checkpoints, tables
-from lipsense.experiment.classes import class_tables
+from lipsense.experiment import checkpoints
 from lipsense.experiment.evaluation import Outcome, evaluate
 from lipsense.experiment.folder import describe_run
 from lipsense.experiment.held_out import RECORD
@@ -29,15 +28,20 @@ from lipsense.experiment.inputs import (
     is_trained,
     own_units,
 )
-from lipsense.experiment.plots import radius_plots
 from lipsense.experiment.results import Layout, Results, file_stem
-from lipsense.experiment.settings import READING, Settings, show_budget
-from lipsense.journal import Journal
+from lipsense.experiment.settings import READING, Settings
+from lipsense.io.resuming import ResumeStore
 from lipsense.model import Classifier, check_range
-from lipsense.objective import Objective
 from lipsense.reasoning.decision import Reasoner
+from lipsense.reporting import tables
+from lipsense.reporting.classes import class_tables
+from lipsense.reporting.plots import radius_plots
+from lipsense.reporting.tables import show_budget
 from lipsense.rules import reasoner_for
+from lipsense.storage import model_file
 from lipsense.threat import check_budget
+from lipsense.training import trainer
+from lipsense.training.objective import Objective
 
 _LAYOUT = Layout(tables.KEYS, tables.accuracies, lambda r: radius_plots(r) | class_tables(r))
 
@@ -128,11 +132,13 @@ class Experiment:
         columns = {key: value for key, value in self.data.layout.items() if key != RECORD}
         inputs: dict[str, object] = {"units": self.units, "columns": columns}
         if self.loaded:
-            inputs["checkpoint content"] = storage.fingerprint(self.loaded)
-        elif team.size() > 1:  # batches are split otherwise, so training would take another path
-            inputs["number of processes"] = team.size()
+            inputs["checkpoint content"] = model_file.fingerprint(self.loaded)
+        elif (
+            distributed.size() > 1
+        ):  # batches are split otherwise, so training would take another path
+            inputs["number of processes"] = distributed.size()
         run = describe_run(self.settings, self.data, rules, self.device, **inputs)
-        if any(other != run["inputs"] for other in team.gather(lambda: run["inputs"])):
+        if any(other != run["inputs"] for other in distributed.gather(lambda: run["inputs"])):
             raise InputError("the processes differ in their data, rules, model or release")
         return Results(self.settings.out, run, layout)
 
@@ -149,7 +155,7 @@ class Experiment:
         alone = self.loaded or len(settings.backend) * len(settings.eps) * len(settings.seed) == 1
         for name, eps, seed in self.pending(results):
             stem = "model" if alone else file_stem("model", name, eps, seed)
-            make = functools.partial(self.train, name, eps, seed, results.journal / stem)
+            make = functools.partial(self.train, name, eps, seed, results.resume_store / stem)
             model = results.model(stem, make, self.device)
             fields = {
                 "backend": name,
@@ -161,17 +167,17 @@ class Experiment:
             fields |= {key: model.settings.get(key) for key in ("train_seconds", "epochs")}
             yield fields, eps, model
 
-    def train(self, name: str, eps: float, seed: int, journal: Journal) -> Classifier:
+    def train(self, name: str, eps: float, seed: int, resume_store: ResumeStore) -> Classifier:
         if self.loaded:
             return self.loaded
         torch.manual_seed(seed)
-        model = training.train(
+        model = trainer.train(
             *self._backend(name, eps),
             epochs=self.settings.epochs,
             seconds=self.settings.seconds,
             learn_weights=self.settings.learn_weights,
             label=f"train {name}, eps {show_budget(eps)}",
-            journal=journal,
+            resume_store=resume_store,
         )
         model.settings |= {"backend": name, "seed": seed}
         return model
@@ -184,8 +190,12 @@ class Experiment:
         units = self.units or "raw"
         for variant, methods in self._variants(model):
             how = self.norm, self.test.padded(eps, self.norm), certifiers, methods, fields["seed"]
-            journal = results.journal / file_stem(fields["backend"], eps, fields["seed"], *methods)
-            for outcome in evaluate(variant, self.test, *how, units=units, journal=journal):
+            resume_store = results.resume_store / file_stem(
+                fields["backend"], eps, fields["seed"], *methods
+            )
+            for outcome in evaluate(
+                variant, self.test, *how, units=units, resume_store=resume_store
+            ):
                 results.add(fields, self._for_files(outcome, eps), self.index, self.test.y, **names)
 
     def _for_files(self, outcome: Outcome, eps: float) -> Outcome:
@@ -230,7 +240,7 @@ class Experiment:
 
     def _backend(self, name: str, eps: float) -> tuple[backends.Backend, Dataset, Reasoner]:
         assert self.reasoner is not None  # only a checkpoint may lack one
-        task = training.task_for(self.data, self.reasoner, self.norm, eps, self.settings.preset)
+        task = trainer.task_for(self.data, self.reasoner, self.norm, eps, self.settings.preset)
         create, cuts = functools.partial(backends.create, name), self.settings.regions
         if cuts and len(task.input_shape) == 1:
             raise InputError("--regions cuts images, and these samples are vectors")
@@ -242,7 +252,7 @@ class Experiment:
         """Try each certifier on the untrained model. That loads its kernels before any timing."""
         example = self.test[:1].x.to(self.device)
         try:
-            model = self.loaded or training.assemble(*self._backend(name, self.settings.eps[0]), 2)
+            model = self.loaded or trainer.assemble(*self._backend(name, self.settings.eps[0]), 2)
             if (found := model(example).shape[1]) != len(self.data.classes):
                 raise InputError(f"it has {found} classes, and the data {len(self.data.classes)}")
             for certifier in self.settings.certifier or [default_certifier(model, self.norm)]:
@@ -268,10 +278,10 @@ def train(
     """
     chosen = {"backend": [backend] if backend else [], "rules": rules and Path(rules)}
     settings = Settings(norm=norm, eps=[eps], dataset="given", **chosen | options)  # type: ignore[arg-type]
-    with team.joined(), torch.random.fork_rng():
+    with distributed.joined(), torch.random.fork_rng():
         if not isinstance(data, Dataset):
             data = load_dataset(data, settings.data_dir, **expectations(settings, None))
         elif unused := [name for name in READING if name in options]:
             raise InputError(f"the data is loaded already, so give {unused[0]} to load_dataset")
         experiment = Experiment(settings, data, tests=False)
-        return experiment.train(experiment.settings.backend[0], eps, seed, Journal())
+        return experiment.train(experiment.settings.backend[0], eps, seed, ResumeStore())

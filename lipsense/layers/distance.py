@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 import lipkernels
-from lipsense import team
+from lipsense import distributed
 from lipsense.errors import InputError
 
 
@@ -32,7 +32,7 @@ class LinfDistance(nn.Module):
         if not self.training or math.isinf(self.p):
             return self.exact(x)
         y = self._relaxed(x.to(self.weight.dtype))
-        mean = team.mean(y.mean(0))
+        mean = distributed.mean(y.mean(0))
         self.bias.lerp_(-mean.detach(), 0.1)
         return y - mean
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from lipsense.errors import InputError
-from lipsense.files import read_text
+from lipsense.io.files import read_text
 from lipsense.reasoning.bounding import Bounder, Pair
 from lipsense.reasoning.compiler import compile_tree
 from lipsense.reasoning.export import markov_network

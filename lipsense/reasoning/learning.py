@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lipsense.errors import InputError
-from lipsense.files import read_text
+from lipsense.io.files import read_text
 from lipsense.reasoning.knowledge_base import KnowledgeBase
 from lipsense.reasoning.syntax import Source
 

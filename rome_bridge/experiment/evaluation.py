@@ -8,8 +8,8 @@ from torch import Tensor
 
 from lipsense.attack import search
 from lipsense.devices import clock
-from lipsense.experiment.evaluation import Outcome, judge, survivors
-from lipsense.experiment.tables import Row
+from lipsense.experiment.evaluation import Outcome, check_outcome, survivors
+from lipsense.reporting.tables import Row
 from rome_bridge.certification import Certificate, PreparedReceiver, ReceiverCertifier
 from rome_bridge.channel import Reception
 from rome_bridge.models.ensemble import Ensemble
@@ -75,6 +75,8 @@ def evaluate(
         right["pgd"] = resisted
         alive = torch.stack([alive, *right.values()]).all(0)
         for (_, rows), (certificate, seconds) in zip(jobs, timed, strict=True):
-            outcome = judge(certificate, labels[rows], clean[rows], alive[rows], True, seconds)
+            outcome = check_outcome(
+                certificate, labels[rows], clean[rows], alive[rows], True, seconds
+            )
             accuracy = {name: int(flags[rows].sum()) / len(rows) for name, flags in right.items()}
             yield {"psr_db": psr_db, "jammers": accuracy}, rows, outcome

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from lipsense.data import Split
-from lipsense.experiment.panels import points
-from lipsense.experiment.tables import Row
 from lipsense.network import CHUNK
+from lipsense.reporting.panels import points
+from lipsense.reporting.tables import Row
 from rome_bridge.channel import Channel, Reception
 from rome_bridge.experiment.report import ACCURACY
 from rome_bridge.jammers import Fgsm, Gaussian, Generated, Jammer, Pgd

@@ -4,10 +4,10 @@ from pathlib import Path
 
 import torch
 
+from lipsense.distributed import progress_bar
 from lipsense.experiment.folder import RunFolder, describe_run
-from lipsense.experiment.panels import draw
-from lipsense.experiment.tables import Row, grouped, rows_as_csv
-from lipsense.team import progress_bar
+from lipsense.reporting.panels import draw
+from lipsense.reporting.tables import Row, grouped, rows_as_csv
 from rome_bridge.experiment import paper_tables
 from rome_bridge.experiment.figures import FIGURES, FigureSetup
 from rome_bridge.experiment.reference import BESIDE, read_reference

@@ -5,9 +5,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from lipsense.bench.timing import median_seconds
-from lipsense.experiment.tables import Row, Table, grouped, summary
+from lipsense.cli.bench.timing import median_seconds
 from lipsense.network import CHUNK
+from lipsense.reporting.tables import Row, Table, grouped, summary
 from rome_bridge.diagnostics import diagnose
 from rome_bridge.experiment.figures import FigureSetup
 

@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from lipsense.errors import InputError
-from lipsense.experiment.panels import points
-from lipsense.experiment.tables import Row
-from lipsense.spreadsheet import Sheet
+from lipsense.io.spreadsheet import Sheet
+from lipsense.reporting.panels import points
+from lipsense.reporting.tables import Row
 from rome_bridge.experiment.report import ACCURACY
 
 BESIDE = {  # a curve's column in the authors' file: the figure and series that stand for it here

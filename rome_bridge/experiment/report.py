@@ -4,9 +4,9 @@ import itertools
 
 import numpy as np
 
-from lipsense.experiment.panels import draw, points
 from lipsense.experiment.results import Layout, Results
-from lipsense.experiment.tables import Row, Table, grouped, summary
+from lipsense.reporting.panels import draw, points
+from lipsense.reporting.tables import Row, Table, grouped, summary
 from rome_bridge.experiment.evaluation import SEARCHED
 
 _LINE = ("backend", "encoder", "receiver", "psr_db", "samples")

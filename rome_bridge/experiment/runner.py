@@ -6,13 +6,13 @@ import itertools
 import torch
 from torch import Tensor, nn
 
+from lipsense.distributed import progress_bar
 from lipsense.errors import InputError
 from lipsense.experiment.checkpoints import check_checkpoint
 from lipsense.experiment.folder import describe_run
 from lipsense.experiment.results import Results, file_stem
 from lipsense.model import Classifier
 from lipsense.rules import reasoner_for
-from lipsense.team import progress_bar
 from rome_bridge.certification import ReceiverCertifier
 from rome_bridge.channel import symbol_count
 from rome_bridge.experiment.evaluation import Trial, evaluate

@@ -9,7 +9,7 @@ from lipsense.data import Split
 from lipsense.devices import choose_device
 from lipsense.errors import InputError
 from lipsense.experiment.inputs import choose_data
-from lipsense.plugins import user_module
+from lipsense.io.plugins import user_module
 from lipsense.reasoning.decision import Reasoner
 from rome_bridge.channel import Channel
 from rome_bridge.experiment.settings import LinkOptions

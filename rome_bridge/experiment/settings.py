@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from lipsense.experiment.settings import Options, add_options, count
-from lipsense.options import Parser
+from lipsense.cli.options import add_options, count
+from lipsense.cli.parser import Parser
+from lipsense.experiment.settings import Options
 
 FIGURES = (*map(str, range(9, 17)), "table3", "section4")
 

@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from lipsense import container, storage
-from lipsense.container import Header, Tensors, within
 from lipsense.errors import InputError
+from lipsense.io import container
+from lipsense.io.container import Header, Tensors, within
 from lipsense.model import Classifier
+from lipsense.storage import model_file
 from rome_bridge.models.detector import PowerDetector
 from rome_bridge.models.ensemble import Ensemble
 from rome_bridge.models.generator import Generator
@@ -26,7 +27,7 @@ def _describe(value: Any) -> Header:
     if not isinstance(value, nn.Module):
         return {"value": value}
     if type(value) is Classifier:
-        return {"classifier": storage.describe(value)}
+        return {"classifier": model_file.describe(value)}
     if type(value) is nn.ModuleList:
         return {"list": [_describe(item) for item in value]}
     if not isinstance(value, _PARTS) or type(value) not in _PARTS:
@@ -39,7 +40,7 @@ def _build(node: Header, tensors: Tensors) -> Any:
     if "value" in node:
         return node["value"]
     if "classifier" in node:
-        return storage.assemble(node["classifier"], within(tensors, "network"))
+        return model_file.assemble(node["classifier"], within(tensors, "network"))
     if "list" in node:
         return [_build(item, within(tensors, index)) for index, item in enumerate(node["list"])]
     kind = _KINDS[node["part"]]

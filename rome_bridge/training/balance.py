@@ -11,9 +11,9 @@ import math
 import torch
 from torch import Tensor
 
-from lipsense.margins import probability_margins
+from lipsense.bounds.margins import probability_margins
+from lipsense.bounds.search import holds
 from lipsense.model import Classifier
-from lipsense.search import holds
 from rome_bridge.certification import PreparedReceiver, ReceiverCertifier
 from rome_bridge.levels import GRID
 from rome_bridge.models.ensemble import Ensemble

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from lipsense.backends import Recipe
 from lipsense.data import Dataset, Split
 from lipsense.devices import training_dtype
-from lipsense.optimisation import optimise
+from lipsense.training.loop import optimise
 from rome_bridge.channel import Channel, Reception, symbol_count
 from rome_bridge.presets import Preset
 from rome_bridge.threat import Threat

@@ -9,10 +9,10 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from lipsense.container import is_intact
 from lipsense.experiment.folder import train_unless_stored
 from lipsense.experiment.results import file_stem
-from lipsense.files import TEMPORARY, digest, locked, remove_leftovers
+from lipsense.io.container import is_intact
+from lipsense.io.files import TEMPORARY, digest, locked, remove_leftovers
 from rome_bridge.models import storage
 
 Module = TypeVar("Module", bound=nn.Module)

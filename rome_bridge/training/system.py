@@ -7,13 +7,14 @@ from dataclasses import astuple, replace
 
 from torch import nn
 
-from lipsense import backends, training
+from lipsense import backends
 from lipsense.data import Dataset
 from lipsense.experiment.provenance import own_code, user_code
-from lipsense.files import digest
+from lipsense.io.files import digest
 from lipsense.model import Classifier
 from lipsense.reasoning.decision import Reasoner
 from lipsense.rules import reasoner_for
+from lipsense.training import trainer
 from rome_bridge.channel import Channel
 from rome_bridge.levels import SPAN, Levels
 from rome_bridge.models.ensemble import Ensemble
@@ -140,7 +141,7 @@ class System:
 
         def sensor(data: Dataset, rules: Reasoner | None, psr_db: float, part: float) -> Classifier:
             reasoner = rules or reasoner_for(data.classes, None)
-            model = training.train(
+            model = trainer.train(
                 self._backend(backend, reasoner, psr_db, context),
                 data,
                 reasoner,

@@ -12,9 +12,9 @@ from lipsense.backends import Backend, Recipe
 from lipsense.data import Dataset
 from lipsense.errors import InputError
 from lipsense.model import Classifier
-from lipsense.objective import Objective
-from lipsense.optimisation import optimise
 from lipsense.reasoning.decision import Reasoner
+from lipsense.training.loop import optimise
+from lipsense.training.objective import Objective
 from rome_bridge.channel import Channel
 from rome_bridge.models.ensemble import Ensemble
 from rome_bridge.models.networks import Baseline, DecidingEncoder, Encoder, ResNet

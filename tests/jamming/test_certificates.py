@@ -13,7 +13,7 @@ import lipsense
 import rome_bridge
 from lipsense import InputError, layers
 from lipsense.attack import search
-from lipsense.margins import probability_margins
+from lipsense.bounds.margins import probability_margins
 from lipsense.reasoning.decision import Reasoner
 from rome_bridge import Channel, Ensemble, Reception, certification, certify
 from rome_bridge.channel import as_symbols, normalise_power

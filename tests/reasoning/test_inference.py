@@ -5,12 +5,13 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from lipsense import Classifier, InputError, KnowledgeBase, exporting
+from lipsense import Classifier, InputError, KnowledgeBase
 from lipsense.reasoning import circuit
 from lipsense.reasoning.decision import Reasoner
 from lipsense.reasoning.odds import METHODS, Method, Odds
 from lipsense.rules import reasoner_for
 from lipsense.specification import Box
+from lipsense.storage import export
 
 NO_SENSORS = torch.zeros(1, 0)
 
@@ -271,4 +272,4 @@ def test_an_exported_reasoner_gives_the_same_scores(network, decision):
     atoms = [atom for atom, known in zip(kb.atoms, kb.tree.settled(), strict=True) if known >= 0]
     reasoner = Reasoner(kb, atoms[:3], decision)
     logits = 3 * torch.randn(4, 5, dtype=torch.float64)
-    torch.testing.assert_close(exporting._scores(reasoner, logits), reasoner.scores(logits))
+    torch.testing.assert_close(export._scores(reasoner, logits), reasoner.scores(logits))

@@ -6,9 +6,10 @@ import pytest
 import torch
 
 import lipsense
-from lipsense import backends, bounds, training
+from lipsense import backends, bounds
 from lipsense.rules import reasoner_for
 from lipsense.threat import Ball
+from lipsense.training import trainer
 
 CASES = [(name, "linf") for name in backends.BACKENDS if name != "cnn-smoothing"]
 CASES += [("groupsort", "l2"), ("cnn-ibp", "l2"), ("cnn-smoothing", "l2")]
@@ -22,9 +23,9 @@ def trained(digits):
     def train(name, norm):
         torch.manual_seed(0)
         reasoner = reasoner_for(digits.classes, digits.rules)
-        task = training.task_for(digits, reasoner, norm, EPS[norm], "quick")
+        task = trainer.task_for(digits, reasoner, norm, EPS[norm], "quick")
         backend = backends.create(name, task)
-        return training.train(backend, digits, reasoner, epochs=EPOCHS.get(name, 4))
+        return trainer.train(backend, digits, reasoner, epochs=EPOCHS.get(name, 4))
 
     return train
 

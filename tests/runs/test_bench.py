@@ -9,8 +9,9 @@ from unittest import mock
 import pytest
 import torch
 
-from lipsense import InputError, backends, bench
-from lipsense.bench import kernels
+from lipsense import InputError, backends
+from lipsense.cli import bench
+from lipsense.cli.bench import kernels
 from lipsense.data import Split, named
 
 CPU = torch.device("cpu")
@@ -52,7 +53,9 @@ def tiny(monkeypatch, digits):
 
     def patch(module, **values):
         for name, value in values.items():
-            monkeypatch.setattr(importlib.import_module(f"lipsense.bench.{module}"), name, value)
+            monkeypatch.setattr(
+                importlib.import_module(f"lipsense.cli.bench.{module}"), name, value
+            )
 
     parts = {name: getattr(digits, name)[::25] for name in ("train", "test")}
     small = {n: Split(part.x[:, :, 10:18, 10:18].contiguous(), part.y) for n, part in parts.items()}

@@ -238,7 +238,7 @@ def test_data_on_disk_trains_the_same_model_as_data_in_memory(folder, monkeypatc
     monkeypatch.setattr(spool, "IN_MEMORY", 7_000)
     streamed = load_dataset(folder / "train")
     one, other = (lipsense.train(data, epochs=2) for data in (held, streamed))
-    assert isinstance(streamed.train, spool.Spooled)
+    assert isinstance(streamed.train, spool.DiskSplit)
     assert "x" not in vars(streamed.train)
     assert streamed.digest == held.digest
     assert torch.equal(one(held.test.x), other(held.test.x))

@@ -12,9 +12,10 @@ import torch
 
 import lipsense
 from commands import refused
-from lipsense import cli, training
+from lipsense import cli
 from lipsense.bounds.interval import Interval
-from lipsense.experiment import tables
+from lipsense.reporting import tables
+from lipsense.training import trainer
 
 ROOT = Path(__file__).parents[2]
 METHODS = "none", "lagrangian", "exact"
@@ -65,7 +66,7 @@ def test_a_checkpoint_gives_the_same_table_and_a_seed_the_same_model(run, tmp_pa
 def test_a_stopped_run_resumes_and_other_settings_never_overwrite_it(
     run, monkeypatch, capsys, folder
 ):
-    train, calls = training.train, []
+    train, calls = trainer.train, []
 
     def stop_once(*args, **named):
         calls.append(args[0].task.eps)
@@ -73,7 +74,7 @@ def test_a_stopped_run_resumes_and_other_settings_never_overwrite_it(
             raise KeyboardInterrupt
         return train(*args, **named)
 
-    monkeypatch.setattr(training, "train", stop_once)
+    monkeypatch.setattr(trainer, "train", stop_once)
     options = "--epochs", 1, "--reasoning", "exact", "--eps", 0.1, 0.2
     refused(capsys, run, *options, code=130)
     assert [row["eps"] for row in run(*options)["rows"]] == [0.1, 0.2]
@@ -125,7 +126,7 @@ def test_one_groupsort_model_under_radius_and_lirpa(run, lirpa):
     ],
 )
 def test_bad_options_stop_before_any_training(run, monkeypatch, capsys, tmp_path, options, cause):
-    monkeypatch.delattr(training, "train")
+    monkeypatch.delattr(trainer, "train")
     assert cause in refused(capsys, run, *options)
     assert not (tmp_path / "out").exists()
 

@@ -16,9 +16,10 @@ import torch
 
 import lipsense
 from commands import refused
-from lipsense import cli, optimisation
+from lipsense import cli
 from lipsense.data import sets
 from lipsense.experiment import evaluation
+from lipsense.training import loop
 
 
 def outcome(folder):
@@ -49,7 +50,7 @@ def test_ctrl_c_in_training_changes_no_bit(request, folder, tmp_path, monkeypatc
     monkeypatch.chdir(tmp_path)
     command = ["train", str(folder), "--backend", backend, "--epochs", "8", "--shift", "1"]
     cli.main([*command, "--out", "whole"])
-    monkeypatch.setattr(optimisation, "SAVE_SECONDS", 0)
+    monkeypatch.setattr(loop, "SAVE_SECONDS", 0)
     steps = counted(monkeypatch, torch.optim.AdamW, "zero_grad", 5, KeyboardInterrupt)
     refused(capsys, cli.main, command, code=130)
     cli.main(command)
@@ -60,7 +61,7 @@ def test_ctrl_c_in_training_changes_no_bit(request, folder, tmp_path, monkeypatc
 
 
 def test_a_full_disk_at_any_write_loses_nothing(folder, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(optimisation, "SAVE_SECONDS", 0)
+    monkeypatch.setattr(loop, "SAVE_SECONDS", 0)
     monkeypatch.setattr(sets, "_CHUNK_ROWS", 10)
     command = ["train", str(folder), "--backend", "groupsort", "--epochs", "2", "--out"]
     everything = counted(monkeypatch, os, "fsync", None, None)
@@ -81,8 +82,9 @@ def test_kill_9(folder, tmp_path):
     command = ["train", str(folder), "--epochs", "6", "--out"]
     code = """if True:
         import os, sys
-        from lipsense import cli, optimisation
-        optimisation.SAVE_SECONDS, writes = 0, []
+        from lipsense import cli
+        from lipsense.training import loop
+        loop.SAVE_SECONDS, writes = 0, []
         os.fsync = lambda _: writes.append(1) or len(writes) < 5 or os.kill(os.getpid(), 9)
         cli.main(sys.argv[1:])
     """
@@ -131,7 +133,8 @@ def test_a_shared_batch_has_the_gradient_of_a_whole_one(tmp_path):
     """Without agreed batch means, the two would differ by far more than rounding."""
     script = """
         import torch
-        from lipsense import backends, data, rules, team, training
+        from lipsense import backends, data, distributed, rules
+        from lipsense.training import trainer
         from lipsense.backends import interval_net
 
         interval_net.training_dtype = lambda device: torch.float32
@@ -139,16 +142,16 @@ def test_a_shared_batch_has_the_gradient_of_a_whole_one(tmp_path):
         split = data.Split(torch.rand(32, 1, 6, 6), torch.arange(32) % 2)
         samples = data.Dataset("d", split, split, ["a", "b"])
         reasoner = rules.reasoner_for("ab", None)
-        task = training.task_for(samples, reasoner, "linf", 0.1, "quick")
+        task = trainer.task_for(samples, reasoner, "linf", 0.1, "quick")
 
         def gradients(name):
             torch.manual_seed(1)
-            training.train(backend := backends.create(name, task), samples, reasoner, epochs=1)
+            trainer.train(backend := backends.create(name, task), samples, reasoner, epochs=1)
             return torch.cat([p.grad.flatten() for p in backend.parameters()])
 
         names = "linf-dist", "interval-net"
         alone = list(map(gradients, names))
-        with team.joined():
+        with distributed.joined():
             for name, whole in zip(names, alone):
                 print(f" {(gradients(name) - whole).norm() / whole.norm()} ", flush=True)
     """

@@ -7,7 +7,7 @@ import pytest
 import lipsense
 from commands import refused
 from lipsense import cli
-from lipsense.studies import attacked, controls
+from lipsense.experiment.studies import attacked, controls
 
 CLASSES = 'c = {"=zero", "one $_", Two}\nClass(c!)\nRound\nThin\n'
 HARD = CLASSES + 'Round <=> Class("=zero").\nThin <=> Class("one $_").\n'

@@ -76,7 +76,7 @@ def test_quotes_that_are_harmless_keep_every_row_and_line(table):
 @pytest.mark.parametrize("row", [0, 59, 63, 64, 65, 99])
 @pytest.mark.parametrize("extra", ["1", "1,2,3"])
 def test_a_surplus_cell_is_found_wherever_a_chunk_starts(table, monkeypatch, row, extra):
-    monkeypatch.setattr("lipsense.spreadsheet._CHUNK_CELLS", 1, raising=False)
+    monkeypatch.setattr("lipsense.io.spreadsheet._CHUNK_CELLS", 1, raising=False)
     with pytest.raises(InputError, match=f"line {row + 2}: a cell has no heading"):
         table(with_notes({row: f"fine,{extra}"}), ignore=["note"])
 

@@ -1,0 +1,209 @@
+"""Entry points. They parse options before importing torch, and turn errors into one line."""
+
+import argparse
+import contextlib
+import errno
+import importlib
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import fields
+from pathlib import Path
+from typing import Any, NoReturn
+
+from lipsense.cli.options import TRAINING, add_options, add_positional, budget, count
+from lipsense.cli.parser import Parser
+from lipsense.cli.studies import parse_study
+from lipsense.errors import DivergenceError, InputError, UnsoundCertificateError
+from lipsense.experiment.settings import Settings
+
+Arguments = Sequence[str] | None
+_EXITS = """exit codes: 0 done; 1 stopped by a full disk, full memory or divergence; 2 bad input;
+3 an attack broke a certificate; 130 interrupted"""
+
+
+def _stop(code: int, cause: object) -> NoReturn:
+    print(f"error: {' '.join(str(cause).splitlines())}", file=sys.stderr)
+    sys.exit(code)
+
+
+@contextlib.contextmanager
+def plain_errors() -> Iterator[None]:
+    sys.path.append("")  # lets an option name a module in the working directory
+    try:
+        yield
+    except InputError as error:
+        _stop(2, error)
+    except UnsoundCertificateError as error:
+        _stop(3, error)
+    except BrokenPipeError:  # a reader such as `head` has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            _stop(1, f"{error}; make room, and the same command resumes")
+        _stop(1 if error.errno == errno.ENOMEM else 2, error)
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, DivergenceError):
+            _stop(1, error)
+        if isinstance(error, MemoryError) or "allocate" in str(error):
+            _stop(1, f"out of memory: {str(error).rpartition(': ')[2][:200]}")
+        raise
+    except KeyboardInterrupt:
+        _stop(130, "interrupted; the same command resumes")
+
+
+def _run(options: dict[str, Any]) -> None:
+    with plain_errors():
+        from lipsense import distributed
+        from lipsense.experiment import runner
+
+        with distributed.joined():
+            results = runner.Experiment(Settings(**options)).run()
+            if not distributed.rank():
+                print(results.summary())
+
+
+def experiment(norm: str, description: str | None, argv: Arguments = None) -> None:
+    """Train, certify and attack in `norm` as the options say, and print the table."""
+    _run(add_options(Parser(description), Settings, ["norm"]).read(argv) | {"norm": norm})
+
+
+def study(name: str, description: str | None, argv: Arguments = None) -> None:
+    """Run the study of this name, and print its table."""
+    settings = parse_study(name, description, argv)
+    with plain_errors():
+        print(
+            importlib.import_module(f"lipsense.experiment.studies.{name}").run(settings).summary()
+        )
+
+
+def _with_model(parser: Parser, argv: Arguments) -> dict[str, Any]:
+    if "checkpoint" not in (options := parser.read(argv)):
+        parser.error("name a MODEL")
+    return options | {"checkpoint": Path(options["checkpoint"])}
+
+
+def _train(parser: Parser, argv: Arguments) -> None:
+    """train a model, then certify and attack it on held-out samples"""
+    add_positional(parser, "dataset", "DATA")
+    _run(add_options(parser, Settings, ["dataset", "checkpoint", "weights", "classes"]).read(argv))
+
+
+def _certify(parser: Parser, argv: Arguments) -> None:
+    """certify and attack a model on labelled samples, and write the table"""
+    add_positional(parser, "checkpoint", "MODEL")
+    add_positional(parser, "dataset", "DATA")
+    _run(_with_model(add_options(parser, Settings, ["dataset", "checkpoint", *TRAINING]), argv))
+
+
+def _predict(parser: Parser, argv: Arguments) -> None:
+    """give each sample's class, certified radius and deciding rules"""
+    add_positional(parser, "checkpoint", "MODEL")
+    add = parser.add_argument
+    add("inputs", nargs="*", metavar="FILE", help="images, folders of them, .csv, .npy or .npz")
+    add("--eps", type=budget, metavar="E", help="the budget to certify (default: the model's)")
+    add("--certifier", type=str.lower, metavar="NAME", help="default: the model's own")
+    add("--csv", action="store_true", help="print CSV with every digit, in place of Markdown")
+    kept = {"norm", "budgets", "rules", "weights", "domain", "device"}
+    kept |= {"ignore", "features", "classes", "size", "mode"}
+    others = [f.name for f in fields(Settings) if f.name not in kept]
+    units = "what eps counts for each feature (default: the trained model's, or else raw)"
+    add_options(parser, Settings, others, budgets=units)
+    options = _with_model(parser, argv)
+    if not (inputs := options.pop("inputs", None)):
+        parser.error("name at least one FILE")
+    as_csv = options.pop("csv", False)
+    options |= {name: [options[name]] for name in ("eps", "certifier") if name in options}
+    with plain_errors():
+        from lipsense.cli.predict import report
+
+        for text in report(Settings(**options), inputs, as_csv):
+            print(text, end="")
+
+
+def _export(parser: Parser, argv: Arguments) -> None:
+    """write a model as a torch.export program, which runs without lipsense"""
+    parser.add_argument("model", type=Path, metavar="MODEL", help="a trained model")
+    parser.add_argument("target", type=Path, metavar="OUT.pt2", help="a new file")
+    options = parser.read(argv)
+    with plain_errors():
+        from lipsense.storage.export import export_file
+
+        export_file(options["model"], options["target"])
+
+
+def _reason(parser: Parser, argv: Arguments) -> None:
+    """answer queries from a rule file, with bounds"""
+    add = parser.add_argument
+    add("rules", type=Path, help="a rule file in Alchemy or pracmln syntax")
+    add("-e", "--evidence", type=Path, metavar="DB", help="a .db file of known atoms")
+    add(
+        "--closed-world",
+        nargs="+",
+        metavar="PREDICATE",
+        help="their atoms are false unless the evidence lists them (default: they are unknown)",
+    )
+    add("-q", "--query", nargs="+", metavar="NAME", help="predicates or atoms (default: all open)")
+    add(
+        "--sensors",
+        type=Path,
+        metavar="CSV",
+        help="one line a sample; a column ATOM or ATOM.logit holds logits, ATOM.probability "
+        "probabilities, and ATOM.lower with ATOM.upper an interval; a column id names the samples",
+    )
+    add("--eps", type=budget, metavar="E", help="let every logit move by this much more")
+    add("--method", choices=["exact", "lagrangian"], help="default: the tightest affordable")
+    add("--branches", type=int, metavar="N", help="tighten Lagrangian bounds")
+    add("--most-probable", action="store_true", help="the likeliest world, and its radius")
+    add(
+        "--learn",
+        nargs="+",
+        metavar="PREDICATE",
+        help="print the rules with the weights that best predict these from the other evidence",
+    )
+    add("--csv", action="store_true", help="print CSV with every digit, in place of Markdown")
+    options = parser.read(argv)
+    with plain_errors():
+        from lipsense.cli.reason import Query, answer
+
+        print(answer(Query(**options)), end="")
+
+
+def _bench(parser: Parser, argv: Arguments) -> None:
+    """time everything beside its peers"""
+    add = parser.add_argument
+    names = "kernels, shapes, training, certifiers, reasoning, commands or receiver"
+    add("--suite", nargs="+", metavar="NAME", help=f"{names} (default: all)")
+    add(
+        "--shape",
+        nargs=3,
+        type=count,
+        metavar=("BATCH", "IN", "OUT"),
+        help="the sizes for the suite kernels (default: 256 1024 1024, or larger on a GPU)",
+    )
+    add("--device", metavar="DEV", help="cpu, cuda, ... (default: cuda if there is one)")
+    options = parser.read(argv)
+    with plain_errors():
+        from lipsense.cli import bench
+
+        bench.report(**options)
+
+
+_COMMANDS: dict[str, Callable[[Parser, Arguments], None]] = {
+    command.__name__[1:]: command
+    for command in (_train, _certify, _predict, _export, _reason, _bench)
+}
+
+
+def main(argv: Arguments = None) -> None:
+    first, *rest = list(sys.argv[1:] if argv is None else argv) or ["--help"]
+    if command := _COMMANDS.get(first):
+        return command(Parser(command.__doc__, f"lipsense {first}"), rest)
+    about = "Prove that no change within a budget alters a classifier's answer."
+    overview = argparse.ArgumentParser("lipsense", description=about, epilog=_EXITS)
+    commands = overview.add_subparsers(metavar="COMMAND", required=True)
+    for name, command in _COMMANDS.items():
+        commands.add_parser(name, help=command.__doc__)
+    if first not in ("-h", "--help"):
+        _stop(2, f"{first!r} is not one of the commands {', '.join(_COMMANDS)}")
+    return overview.print_help()

@@ -1,0 +1,162 @@
+"""`lipsense predict`: each sample's class, its certified radius and the rules that decided it."""
+
+import decimal
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lipsense.certification import certify
+from lipsense.data import Split, read_inputs
+from lipsense.data.table import read_budgets
+from lipsense.devices import choose_device
+from lipsense.errors import InputError, listing
+from lipsense.experiment import checkpoints
+from lipsense.experiment.inputs import (
+    check_deviations,
+    default_budget,
+    expectations,
+    file_certificate,
+    own_units,
+)
+from lipsense.experiment.settings import Settings
+from lipsense.model import ABSTAIN, Classifier
+from lipsense.reasoning.explanation import deciding_rules
+from lipsense.reporting.tables import UNITS, Row, Table, rows_as_csv, show_budget
+from lipsense.threat import check_budget
+
+_MOST_RULES = 3
+_DOWN = decimal.Context(4, decimal.ROUND_FLOOR)  # a printed radius is never larger than the proof
+
+
+@torch.no_grad()
+def _explained(model: Classifier, x: Tensor, prediction: Tensor) -> tuple[Tensor, list[str]]:
+    """Each sample's closest rival, and the rules against it."""
+    logits, winners = model.logits(x), prediction.clamp_min(0)
+    rivals = model.decide(logits).scatter(1, winners[:, None], -torch.inf).argmax(1)
+    if not model.reasoner:
+        return rivals, [""] * len(x)
+    texts = model.reasoner.kb.text.split("\n")
+    return rivals, [
+        "; ".join(
+            f"line {n} ({odds:+.1f}): {texts[n - 1].strip()}" for n, odds in found[:_MOST_RULES]
+        )
+        for found in deciding_rules(model.reasoner, logits, winners, rivals)
+    ]
+
+
+def _rows(
+    model: Classifier, part: Split, unit: str | None, norm: str, eps: float, **options: Any
+) -> Iterator[Row]:
+    found = certify(model, part.x, norm, part.padded(eps, norm), **options)
+    found = file_certificate(found, part, eps)
+    rivals, rules = _explained(model, part.x, found.prediction)
+    sure = "" if found.confidence is None else f", confidence {found.confidence:g}"
+    budget = f"{found.norm} {show_budget(found.eps)}{UNITS[unit]}{sure}"
+    columns = (t.tolist() for t in (found.prediction, found.radius, found.certified, rivals))
+    for name, y, radius, certified, rival, why in zip(part.names, *columns, rules, strict=True):  # type: ignore[arg-type]
+        answer, runner_up = (model.classes[c] if model.classes else str(c) for c in (y, rival))
+        yield {
+            "sample": name,
+            "class": "(abstains)" if y == ABSTAIN else answer,
+            "radius": radius,
+            "certified": int(certified),
+            "budget": budget,
+            "runner-up": runner_up,
+            "rules": "" if y == ABSTAIN else why,
+        }
+
+
+def _units(
+    settings: Settings, made: dict[str, Any], features: Sequence[str] | None, shape: tuple[int, ...]
+) -> tuple[list[float] | None, str | None]:
+    if settings.budgets == "std":
+        check_deviations(made)
+    if settings.budgets in (None, "std"):
+        return own_units(made)
+    if settings.budgets == "raw":
+        return None, None
+    if len(shape) != 1:
+        raise InputError(f"--budgets needs vectors, not samples of {list(shape)}")
+    return read_budgets(Path(str(settings.budgets)), features, shape[0]), "budgets"
+
+
+def _column_order(layouts: dict[str, dict[str, Any]]) -> Sequence[str] | None:
+    """The one order of the tables' features. Where the model states it, they were read in it."""
+    tables = [
+        (source, layout["features"]) for source, layout in layouts.items() if "features" in layout
+    ]
+    for (one, first), (other, second) in itertools.pairwise(tables):
+        if first != second:
+            raise InputError(
+                f"{one} has the columns {listing(first)}, and {other} has {listing(second)}; "
+                "give the model's order with --features"
+            )
+    return tables[0][1] if tables else None
+
+
+def predictions(settings: Settings, inputs: Sequence[str]) -> Iterator[list[Row]]:
+    """Every file is read and checked before any is answered."""
+    device, given = choose_device(settings.device), checkpoints.read_checkpoint(settings)
+    assert given is not None
+    made = given.settings if isinstance(given, Classifier) else {}
+    settings = replace(settings, norm=settings.norm or made.get("norm", "linf"))
+    (eps,) = settings.eps or [default_budget(settings, made)]
+    check_budget(settings.norm, eps)
+    reading = expectations(settings, given)
+    sources = {source: read_inputs(source, **reading) for source in inputs}
+    features = _column_order({source: layout for source, (_, layout) in sources.items()})
+    models: dict[object, Classifier] = {}  # the user's module is traced for each shape and domain
+
+    def model_for(split: Split, pixels: bool) -> Classifier:
+        key = None if isinstance(given, Classifier) else (split.shape, pixels)
+        if key not in models:
+            model, domain = given, settings.domain or ((0, 1) if pixels else None)
+            if not isinstance(model, Classifier):
+                how = split[:32].x, domain, reading["classes"]
+                model = checkpoints.own_model(settings, model, *how)  # type: ignore[arg-type]
+            model.classes = model.classes or reading["classes"]
+            models[key] = checkpoints.with_settings(model, settings).to(device)
+        return models[key]
+
+    jobs = []
+    for source in inputs:
+        splits, layout = sources[source]
+        for split in splits:
+            try:
+                model = model_for(split, bool(layout.get("pixels")))
+                for x in split.chunks():
+                    model.check_inputs(x)
+            except InputError as error:
+                raise InputError(f"{source}: {error}") from None
+            jobs.append((model, split))
+    units, unit = _units(settings, made, reading["features"] or features, jobs[0][1].shape)
+    options = {"units": units or "raw", "certifier": next(iter(settings.certifier), None)}
+    for model, split in jobs:
+        for span in split.spans():
+            yield list(_rows(model, split[span].to(device), unit, settings.norm, eps, **options))
+
+
+def report(settings: Settings, inputs: Sequence[str], as_csv: bool) -> Iterator[str]:
+    """CSV comes as it is made."""
+    batches = predictions(settings, inputs)
+    if as_csv:
+        for index, rows in enumerate(batches):
+            yield rows_as_csv(rows).partition("\n")[2] if index else rows_as_csv(rows)
+        return
+    lines = [
+        row
+        | {
+            "radius": f"{_DOWN.create_decimal(row['radius']):g}",
+            "certified": "yes" if row["certified"] else "no",
+        }
+        for rows in batches
+        for row in rows
+    ]
+    if not any(line["rules"] for line in lines):
+        lines = [{name: cell for name, cell in line.items() if name != "rules"} for line in lines]
+    yield Table(lines, words=len(lines[0])).markdown()

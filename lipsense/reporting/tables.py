@@ -1,0 +1,128 @@
+"""Result rows as a table in Markdown, LaTeX and CSV."""
+
+import csv
+import io
+import re
+import statistics
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from tabulate import tabulate
+
+Row = dict[str, Any]
+FLAGS = ("clean", "attacked", "certified")
+KEYS = ("backend", "certifier", "reasoning", "norm", "eps")
+UNITS = {None: "", "std": " std", "budgets": " budgets"}
+# A spreadsheet would run text that starts like a formula, unless all of it is a number.
+_FORMULA = re.compile(r"(?![+-](\d+\.?\d*|\.\d+)([eE][+-]?\d+)?\Z)\s*[=+@-]")
+_MEASURES = {  # field: heading, factor, decimals
+    "clean": ("clean %", 100, 2),
+    "attacked": ("attacked %", 100, 2),
+    "certified": ("certified %", 100, 2),
+    "train_seconds": ("train s", 1, 0),
+    "certify_seconds": ("certify s", 1, 2),
+}
+
+
+class RunResults(Protocol):
+    """A run's description, its rows, and each row's per-sample numbers."""
+
+    run: dict[str, Any]
+    rows: list[Row]
+
+    def samples(self, row: Row) -> Any: ...
+
+
+def show_budget(eps: float) -> str:
+    """The shortest exact spelling, which is n/255 for budgets given that way."""
+    decimal, steps = repr(float(eps)).removesuffix(".0"), round(min(eps, 1e30) * 255)
+    return min(decimal, f"{steps}/255", key=len) if steps / 255 == eps else decimal
+
+
+@dataclass(frozen=True)
+class Table:
+    """Lines of text by heading. The first `words` columns are aligned left."""
+
+    lines: list[dict[str, str]]
+    words: int
+
+    def markdown(self) -> str:
+        return self._render("pipe", r"([\\`*_\[\]<>|&~$!])")
+
+    def latex(self) -> str:
+        text = self._render("latex_booktabs", None).replace("±", r"$\pm$")
+        # After a line break, a bracket or a star would be read as its argument.
+        return re.sub(r"(?m)^ (?=[\[*])", " {}", text).replace("|", r"\textbar{}")
+
+    def files(self, stem: str, rows: Sequence[Row]) -> dict[str, bytes]:
+        """The CSV file holds `rows`, with every digit."""
+        texts = {"md": self.markdown(), "tex": self.latex(), "csv": rows_as_csv(rows)}
+        return {f"{stem}.{suffix}": text.encode() for suffix, text in texts.items()}
+
+    def _render(self, style: str, special: str | None) -> str:
+        headings = list(dict.fromkeys(heading for line in self.lines for heading in line))
+        cells = [[" ".join(line.get(h, "-").split()) for h in headings] for line in self.lines]
+        if special:
+            cells = [[re.sub(special, r"\\\1", cell) for cell in line] for line in cells]
+        alignment = ["left"] * self.words + ["right"] * (len(headings) - self.words)
+        return tabulate(cells, headings, style, disable_numparse=True, colalign=alignment) + "\n"
+
+
+def grouped(rows: Iterable[Row], keys: Sequence[str]) -> list[list[Row]]:
+    """Rows that agree on `keys`, in order of first appearance."""
+    groups: dict[tuple[Any, ...], list[Row]] = {}
+    for row in rows:
+        groups.setdefault(tuple(row[key] for key in keys), []).append(row)
+    return list(groups.values())
+
+
+def summary(values: Iterable[float | None], factor: float, decimals: int) -> str:
+    """Several seeds give a mean and a sample standard deviation."""
+    known = [value * factor for value in values if value is not None]
+    if not known:
+        return "-"
+    spread = f" ± {statistics.stdev(known):.{decimals}f}" if len(known) > 1 else ""
+    return f"{statistics.mean(known):.{decimals}f}{spread}"
+
+
+def accuracies(
+    rows: Sequence[Row], keys: Sequence[str] = KEYS, **more: tuple[str, float, int]
+) -> Table:
+    """`more` adds fields, each with its heading, factor and decimals."""
+    lines = []
+    for group in grouped(rows, keys):
+        row = group[0]
+        line = {key: "none" if row[key] is None else str(row[key]) for key in (*keys, "samples")}
+        line["eps"] = show_budget(row["eps"]) + UNITS[row.get("unit")]
+        if row.get("overlap"):
+            line["left out (in training set)"] = str(row["overlap"])
+        if row["confidence"] and "certifier" in line:
+            line["certifier"] += f" ({100 * row['confidence']:.12g}%)"
+        for name, (heading, factor, decimals) in (_MEASURES | more).items():
+            if name in row:
+                line[heading] = summary((r[name] for r in group), factor, decimals)
+        lines.append(line)
+    return Table(lines, words=len(keys) - 1)
+
+
+def as_csv(headings: Sequence[str], lines: Iterable[Sequence[Any]]) -> str:
+    def inert(cell: Any) -> Any:
+        return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell
+
+    text = io.StringIO()
+    csv.writer(text).writerows([headings, *([inert(cell) for cell in line] for line in lines)])
+    return text.getvalue()
+
+
+def rows_as_csv(rows: Sequence[Row]) -> str:
+    """A field that holds a mapping becomes one column for each of its keys."""
+    flat = [
+        {
+            f"{field}.{key}" if key else field: item
+            for field, value in row.items()
+            for key, item in (value if isinstance(value, dict) else {"": value}).items()
+        }
+        for row in rows
+    ]
+    return as_csv(list(flat[0]), (list(row.values()) for row in flat))

@@ -1,0 +1,1 @@
+"""Models on disk: our own file format, and export to other formats."""

@@ -1,0 +1,1 @@
+"""Several inputs under one set of rules."""

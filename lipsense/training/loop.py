@@ -1,0 +1,149 @@
+"""The shared training loop. It resumes, and splits each batch over torchrun's processes."""
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from lipsense import distributed
+from lipsense.backends import Recipe
+from lipsense.errors import DivergenceError, InputError
+from lipsense.io.container import Tensors, within
+from lipsense.io.resuming import ResumeStore
+
+SAVE_SECONDS = 20.0
+_READ_SECONDS = 1.0  # between readings of the loss on a GPU, each of which waits for its work
+LossOn = Callable[[Tensor, float], Tensor]
+
+
+class _Loss(nn.ModuleList):
+    """DistributedDataParallel wants the loss as a module's forward pass."""
+
+    loss_on: LossOn
+
+    def forward(self, rows: Tensor, progress: float) -> Tensor:
+        return self.loss_on(rows, progress)
+
+
+@dataclass
+class Progress:
+    """`order` is this epoch's shuffle, of which `step` batches are done."""
+
+    order: Tensor
+    step: int = 0
+    seen: int = 0
+    seconds: float = 0.0
+
+
+def _snapshot(modules: nn.Module, optimiser: torch.optim.Optimizer) -> Tensors:
+    tensors = {f"modules.{name}": tensor for name, tensor in modules.state_dict().items()}
+    for index, entries in optimiser.state_dict()["state"].items():
+        tensors |= {f"optimiser.{index}.{name}": tensor for name, tensor in entries.items()}
+    if (device := next(modules.parameters()).device).type == "cuda":
+        tensors["cuda"] = torch.cuda.get_rng_state(device)
+    return tensors | {"random": torch.get_rng_state()}
+
+
+def _restore(modules: nn.Module, optimiser: torch.optim.Optimizer, tensors: Tensors) -> None:
+    modules.load_state_dict(within(tensors, "modules"))
+    indices = {int(name.split(".")[0]) for name in within(tensors, "optimiser")}
+    state = {index: within(tensors, f"optimiser.{index}") for index in indices}
+    optimiser.load_state_dict(optimiser.state_dict() | {"state": state})
+    torch.set_rng_state(tensors["random"])
+    if "cuda" in tensors and (device := next(modules.parameters()).device).type == "cuda":
+        torch.cuda.set_rng_state(tensors["cuda"], device)
+
+
+def _adamw(groups: Sequence[tuple[nn.Module, float]], recipe: Recipe) -> torch.optim.AdamW:
+    entries = []
+    for module, share in groups:
+        apart = [p for p in module.parameters() if recipe.vector_share and p.ndim == 1]
+        rest = [p for p in module.parameters() if not (recipe.vector_share and p.ndim == 1)]
+        entries.append({"params": rest, "share": share, "weight_decay": recipe.weight_decay})
+        if recipe.vector_share:
+            entries.append(
+                {"params": apart, "share": share * recipe.vector_share, "weight_decay": 0}
+            )
+    return torch.optim.AdamW(entries, betas=(0.9, 0.99), eps=1e-10, fused=True)
+
+
+def optimise(
+    groups: Sequence[tuple[nn.Module, float]],
+    loss_on: LossOn,
+    count: int,
+    recipe: Recipe,
+    *,
+    seconds: float | None = None,
+    label: str = "train",
+    resume_store: ResumeStore = ResumeStore(),  # noqa: B008
+) -> Progress:
+    """Minimise `loss_on(rows, progress)` over `count` rows, in shuffled batches of nearly one size.
+
+    `groups` pairs each module with its share of the learning rate. They end in eval mode.
+    """
+    modules, optimiser = _Loss(module for module, _ in groups).train(), _adamw(groups, recipe)
+    modules.loss_on, per_epoch = loss_on, max(1, round(count / recipe.batch_size))
+    done, size = Progress(torch.empty(0), per_epoch), distributed.size()
+    if count // per_epoch < size:
+        raise InputError(f"a batch of {count // per_epoch} cannot be shared by {size} processes")
+    if saved := distributed.lead(resume_store.read):
+        _restore(modules, optimiser, saved[1])
+        done = Progress(saved[1]["order"], **saved[0]["done"])
+    shared = nn.parallel.DistributedDataParallel
+    step = shared(modules, find_unused_parameters=True) if size > 1 else modules
+
+    def progress() -> float:
+        return done.seconds / seconds if seconds else done.seen / recipe.samples
+
+    def save() -> None:
+        numbers = {name: value for name, value in vars(done).items() if name != "order"}
+        resume_store.write({"done": numbers}, _snapshot(modules, optimiser) | {"order": done.order})
+
+    def check_losses() -> None:
+        if losses:
+            mean = distributed.mean(torch.stack(losses).double().mean().cpu()).item()
+            if not math.isfinite(mean):
+                raise DivergenceError(f"training diverged at {progress():.0%}: the loss is {mean}")
+            bar.set_postfix_str(f"loss {mean:.3f}", refresh=False)
+            losses.clear()
+
+    losses: list[Tensor] = []  # those not yet checked
+    start, saved_at, read_at = time.perf_counter() - done.seconds, done.seconds, done.seconds
+    shape = "{desc} {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
+    bar = distributed.progress_bar(total=1.0, desc=label, bar_format=shape)
+    with bar, distributed.sharing_batches():
+        while progress() < 1:
+            if done.step == per_epoch:
+                done.order, done.step = distributed.gather(lambda: torch.randperm(count))[0], 0
+            least, longer = divmod(count, per_epoch)
+            rows = done.order[done.step * least + min(done.step, longer) :]
+            rows = rows[: (least + (done.step < longer)) // size * size]
+            for group in optimiser.param_groups:
+                group["lr"] = group["share"] * recipe.rate_at(progress())
+            loss = step(rows[distributed.rank() :: size], progress())
+            losses.append(loss.detach())
+            # Every process must read the same time, since it decides when they communicate.
+            now = distributed.mean(
+                torch.tensor(time.perf_counter() - start, dtype=torch.float64)
+            ).item()
+            if loss.is_cpu or now >= min(read_at + _READ_SECONDS, saved_at + SAVE_SECONDS):
+                read_at = now
+                check_losses()
+            optimiser.zero_grad()
+            loss.backward()
+            if recipe.clip is not None:
+                nn.utils.clip_grad_norm_(modules.parameters(), recipe.clip)
+            optimiser.step()
+            done.step, done.seen, done.seconds = done.step + 1, done.seen + len(rows), now
+            if done.seconds >= saved_at + SAVE_SECONDS:
+                saved_at = done.seconds
+                distributed.lead(save)
+            bar.update(min(progress(), 1.0) - bar.n)
+        check_losses()
+    if not all(bool(parameter.isfinite().all()) for parameter in modules.parameters()):
+        raise DivergenceError("training diverged: a weight is a NaN or an infinity")
+    modules.eval()
+    return done

@@ -1,0 +1,124 @@
+"""Trains a backend on a data set, and assembles the model."""
+
+import functools
+import math
+import time
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+
+from lipsense.backends import Backend, Task
+from lipsense.data import Dataset
+from lipsense.io.resuming import ResumeStore
+from lipsense.layers import Affine
+from lipsense.model import Classifier
+from lipsense.reasoning.decision import Reasoner
+from lipsense.training.loop import optimise
+from lipsense.training.objective import Objective
+
+_STATISTICS_SAMPLES = 4000
+_WEIGHTS_RATE = 0.02  # for the weights of rules
+_MOST_EPOCHS = 300  # at the quick preset; a small table would only be learned by heart
+_AMPLE = 10  # budgets; a feature that spreads this far gains little from spreading further
+
+
+class _Inputs:
+    """What a backend sees. Images stay as they are. Each feature of a vector is centred and
+    scaled, so that none moves by more than eps and none drowns the others."""
+
+    def __init__(self, data: Dataset, eps: float) -> None:
+        self.data, self.domain, self.scaling = data, data.domain, nn.Sequential()
+        if len(data.train.shape) == 1:
+            spread, centre = torch.std_mean(data.train.typical().double(), 0, correction=0)
+            units = torch.tensor(data.units or 1.0, dtype=torch.float64).expand_as(spread)
+            room = (spread / units)[(spread > 0) & (units > 0)]
+            usual = max(room.median().item() if len(room) else 1, _AMPLE * eps)
+            divisor = units.maximum(spread / usual)
+            self.scaling.append(Affine.normalise(centre, divisor.where(divisor > 0, 1)))
+            self.domain = None
+
+    def __call__(self, x: Tensor) -> Tensor:
+        x = self.data.augment(x)
+        return (self.scaling.to(x.device)(x.double()) if self.scaling else x).float()
+
+
+def task_for(data: Dataset, reasoner: Reasoner, norm: str, eps: float, preset: str) -> Task:
+    inputs, sensors = _Inputs(data, eps), len(reasoner.kb.sensors)
+    std, mean = torch.std_mean(inputs.scaling(data.train.typical()))
+    shape, domain = data.train.shape, inputs.domain
+    return Task(shape, sensors, norm, eps, preset, domain, mean.item(), std.item() or 1.0)
+
+
+def assemble(backend: Backend, data: Dataset, reasoner: Reasoner, samples: int) -> Classifier:
+    """The backend's sensors as they stand, frozen and joined to the reasoner."""
+    task, device = backend.task, next(backend.parameters()).device
+    inputs, samples = (
+        _Inputs(data, task.eps),
+        min(samples, (1 << 26) // math.prod(data.train.shape)),
+    )
+    x = inputs(data.train[torch.randperm(len(data.train))[:samples]].x.to(device))
+    return Classifier(
+        nn.Sequential(inputs.scaling, backend.eval().finish(x)),
+        reasoner,
+        input_shape=task.input_shape,
+        domain=data.domain,
+        classes=data.classes,
+        settings={
+            "dataset": data.name,
+            "norm": task.norm,
+            "eps": task.eps,
+            "units": data.units,
+            "layout": data.layout,
+            "preset": task.preset,
+            "certifier": backend.certifier,
+        },
+    ).eval()
+
+
+def _evened(y: Tensor) -> Tensor:
+    """The rows of one epoch. A class that is n times rarer than the largest comes sqrt(n) times."""
+    counts = y.bincount().double()
+    return torch.arange(len(y)).repeat_interleave((counts.max() / counts[y]).sqrt().round().long())
+
+
+def train(
+    backend: Backend,
+    data: Dataset,
+    reasoner: Reasoner,
+    *,
+    epochs: float | None = None,
+    seconds: float | None = None,
+    learn_weights: bool = False,
+    label: str = "train",
+    resume_store: ResumeStore = ResumeStore(),  # noqa: B008
+) -> Classifier:
+    """Train on the backend's device for its recipe's length, or for `epochs` or `seconds`.
+
+    With `learn_weights`, the weights of the soft formulas train on the same certified margins.
+    """
+    recipe, device = backend.recipe, next(backend.parameters()).device
+    if epochs is not None:
+        recipe = replace(recipe, samples=math.ceil(epochs * len(data.train)))
+    elif backend.task.preset == "quick":
+        recipe = replace(
+            recipe, samples=min(recipe.samples, _MOST_EPOCHS * max(len(data.train), 128))
+        )
+    split, objective = data.train.near(device), Objective(reasoner, device, learn_weights)
+    inputs, epoch = _Inputs(data, backend.task.eps), _evened(data.train.y.cpu())
+
+    def loss_on(rows: Tensor, progress: float) -> Tensor:
+        batch = split[epoch[rows].to(split.y.device, non_blocking=True)].to(device)
+        return backend.loss(inputs(batch.x), functools.partial(objective, batch.y), progress)
+
+    groups = [(backend, 1.0), (objective, _WEIGHTS_RATE / recipe.learning_rate)]
+    done = optimise(
+        groups, loss_on, len(epoch), recipe, seconds=seconds, label=label, resume_store=resume_store
+    )
+    start = time.perf_counter() - done.seconds
+    if objective.weights is not None:
+        reasoner = reasoner.replace(kb=reasoner.kb.with_weights(objective.weights.detach()))
+    model = assemble(backend, data, reasoner, _STATISTICS_SAMPLES)
+    model.settings["epochs"] = done.seen / len(split)
+    model.settings["train_seconds"] = time.perf_counter() - start
+    return model
