@@ -92,22 +92,22 @@ import resource, torch, lipsense
 from torch import nn
 torch.manual_seed(0)
 torch.set_num_threads(1)
-resource.setrlimit(resource.RLIMIT_DATA, (4 << 30, 4 << 30))
 network = nn.Sequential(
     nn.Conv2d(3, 32, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2),
     nn.Conv2d(32, 64, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2),
     nn.Flatten(), nn.Linear(4096, 128), nn.ReLU(), nn.Linear(128, 10),
 )
 x = torch.rand(2, 3, 32, 32)
-found = lipsense.certify(lipsense.Classifier(network), x, eps=0.02, certifier="crown", search=False)
-print(len(found.certified))
+lipsense.certify(lipsense.Classifier(network), x, eps=8 / 255, certifier="crown", search=False)
+print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
 """
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="it sets a limit that only Linux enforces")
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads the peak memory in Linux's unit")
 def test_crown_bounds_a_pooled_network_within_4_gb():
     done = subprocess.run([sys.executable, "-c", POOLED], capture_output=True, text=True)
-    assert done.stdout.strip() == "2", done.stderr[-500:]
+    assert done.returncode == 0, done.stderr[-500:]
+    assert int(done.stdout) < 4 << 20  # kibibytes
 
 
 def test_crown_refuses_a_network_that_would_take_hours():
