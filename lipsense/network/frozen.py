@@ -21,7 +21,8 @@ from lipsense.network.registry import REWRITES, TYPES, Box, full_name, type_of
 from lipsense.network.spectral import numbered, patch_norm
 
 CHUNK = 500  # samples in one pass through the network
-_CONVOLVED = 100_000  # input values in one pass; float64 convolutions unfold a whole batch
+_VALUES = 1 << 23  # input values in one pass
+_CONVOLVED = 100_000  # the same on the CPU, where float64 convolutions unfold a whole batch
 
 
 @contextlib.contextmanager
@@ -99,9 +100,9 @@ def freeze_child(module: nn.Module, name: str) -> nn.Sequential:
 
 def chunk_size(network: nn.Module, x: Tensor) -> int:
     """How many samples like those of x pass through the network at once."""
-    if x.is_cpu and any(isinstance(layer, nn.Conv2d) for layer in network.modules()):
-        return max(1, min(CHUNK, _CONVOLVED // max(1, math.prod(x.shape[1:]))))
-    return CHUNK
+    convolves = x.is_cpu and any(isinstance(layer, nn.Conv2d) for layer in network.modules())
+    values = _CONVOLVED if convolves else _VALUES
+    return max(1, min(CHUNK, values // max(1, math.prod(x.shape[1:]))))
 
 
 def run(network: nn.Sequential, x: Tensor) -> Tensor:

@@ -1,5 +1,7 @@
 """Modules as people write them: converted, certified, attacked and stored."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from torch import nn
@@ -93,6 +95,17 @@ STACKS = {
     "weight_norm": lambda: _normalised(parametrizations.weight_norm),
     "spectral_norm hook": lambda: _normalised(nn.utils.spectral_norm),
     "weight_norm hook": lambda: _normalised(nn.utils.weight_norm),
+    "signal": lambda: [
+        nn.Flatten(2),
+        nn.ReflectionPad1d(2),
+        nn.Conv1d(2, 4, 5),
+        nn.BatchNorm1d(4),
+        nn.PReLU(4),
+        nn.MaxPool1d(2),
+        *_head(),
+    ],
+    "upsampling": lambda: [nn.AvgPool2d(3), nn.Upsample(scale_factor=2), nn.ZeroPad2d(1), *_head()],
+    "smooth": lambda: [nn.SiLU(), nn.GELU(), nn.ELU(), nn.Softplus(), *_head()],
     "DataParallel": lambda: [nn.DataParallel(nn.Sequential(*_head())).cpu()],
 }
 
@@ -118,6 +131,34 @@ def test_a_stack_is_taken_bare_wrapped_and_traced(name):
     for found in scores:
         assert_close(found.float(), net.eval()(x), atol=1e-4, rtol=1e-4)
     assert survives_attack(net, x)
+
+
+def test_the_attack_catches_a_radius_that_is_too_large(monkeypatch):
+    net, x = nn.Sequential(*_head()), torch.rand(6, *SHAPE)
+    assert survives_attack(net, x)
+    certify = lipsense.certify
+
+    def inflated(*arguments, **options):
+        found = certify(*arguments, **options)
+        return SimpleNamespace(radius=found.radius * 1.01, prediction=found.prediction)
+
+    monkeypatch.setattr(lipsense, "certify", inflated)
+    assert not survives_attack(net, x)
+
+
+@pytest.mark.parametrize(
+    ("layer", "cause"),
+    [
+        (layers.Pad((0, 5000)), "padding is past the limit"),
+        (layers.Pad((4096,) * 6), "values a sample"),
+        (nn.Upsample(6000), "size is past the limit"),
+        (nn.AdaptiveMaxPool2d(2000), "output_size is past the limit"),
+    ],
+)
+def test_a_file_cannot_ask_for_huge_activations(layer, cause, tmp_path):
+    lipsense.save(Classifier(nn.Sequential(layer, nn.Flatten()), input_shape=SHAPE), tmp_path / "m")
+    with pytest.raises(InputError, match=cause):
+        lipsense.load(tmp_path / "m")
 
 
 def test_data_parallel_around_a_module_with_its_own_forward():
@@ -147,6 +188,8 @@ def test_torchvisions_densenet():
         (lambda net, x: F.batch_norm(x, None, None, training=True), "batch's statistics"),
         (lambda net, x: nn.Dropout(1e-9)(x), "random numbers"),
         (lambda net, x: x.to(torch.int32).float(), "operation to"),
+        (lambda net, x: F.softplus(x, threshold=2), "threshold"),
+        (lambda net, x: F.lp_pool2d(x, 3, 2), "power 3"),
         (lambda net, x: net.image / x, "dividing"),
     ],
 )
