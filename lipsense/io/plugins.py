@@ -40,7 +40,7 @@ def _checkpoint(path: Path) -> Any:
         ) from None
 
 
-def _state_dict(path: Path, module: nn.Module) -> dict[str, Any]:
+def _state_dict(path: Path, module: nn.Module) -> dict[Any, Any]:
     """The weights in a file, bare or in a training checkpoint, under the module's own names.
 
     DataParallel and torch.compile put a prefix on each name, in the file or in the module.

@@ -2,11 +2,11 @@
 
 import pytest
 import torch
-from lipsense.plugins import user_module
 from torch import nn
 from torch.testing import assert_close
 
 from lipsense import InputError
+from lipsense.io.plugins import user_module
 
 
 def plain():

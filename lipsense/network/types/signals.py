@@ -69,7 +69,7 @@ def _max_pool_1d(kernel_size: Any, stride: Any = None, *rest: Any, **named: Any)
 
 @function("avg_pool1d")
 def _avg_pool_1d(kernel_size: Any, stride: Any = None, *rest: Any, **named: Any) -> nn.Module:
-    return nn.AvgPool1d(kernel_size, stride or None, *rest, **named)
+    return nn.AvgPool1d(kernel_size, stride or kernel_size, *rest, **named)
 
 
 function("adaptive_avg_pool1d")(nn.AdaptiveAvgPool1d)

@@ -35,7 +35,7 @@ def _linear(layer: Any) -> list[nn.Module]:
 @_theirs("unconstrained", "PadConv1d", "PadConv2d")
 def _convolution(layer: Any) -> list[nn.Module]:
     plain = plain_conv1d(layer) if isinstance(layer, nn.Conv1d) else [Conv2d().freeze(layer)]
-    return [layer.pad, *plain] if isinstance(layer.pad, nn.Module) else plain
+    return [layer.pad, *plain] if isinstance(layer.pad, nn.Module) else list(plain)
 
 
 @rewrites("deel.torchlip.functional.SymmetricPad")
