@@ -43,24 +43,29 @@ def _coefficients(values: Sequence[float], w: Tensor) -> Tensor:
     return torch.tensor(values, dtype=w.dtype, device="cpu").to(w.device, non_blocking=w.is_cuda)
 
 
-def distance(x: Tensor, w: Tensor, p: float = math.inf, *, mask: Tensor | None = None) -> Tensor:
+def distance(
+    x: Tensor, w: Tensor, p: float = math.inf, *, mask: Tensor | None = None, tolerance: float = 0.0
+) -> Tensor:
     """y[b, j] = ||x[b] - w[j]||_p, from [batch, in] and [out, in] to [batch, out]. Differentiable.
 
     p is a power of two from 2 to 1,024, or infinity. At finite p, a Boolean `mask` of shape
-    [ceil(batch / 32), in] says which inputs each run of 32 samples keeps.
+    [ceil(batch / 32), in] says which inputs each run of 32 samples keeps. Where it saves time,
+    the value and the gradient leave out terms under `tolerance` times the sum of powers.
     """
     if p == math.inf and mask is None and dispatch.can_skip_dispatcher(x, w):
         ours, theirs = x.shape, w.shape
         if len(ours) == len(theirs) == 2 and ours[1] == theirs[1] and 0 not in ours + theirs:
-            return dispatch.for_device("cpu").distance(x, w, p, None)
+            return dispatch.for_device("cpu").distance(x, w, p, None, 0.0)
     _check(w, x)
     if p not in POWERS:
         raise ValueError(f"p must be a power of two from 2 to 1024, or infinity, got {p}")
+    if not 0 <= tolerance < 1:
+        raise ValueError(f"the tolerance must be at least 0 and under 1, got {tolerance}")
     if mask is not None:
         shape = (-(-len(x) // MASK_ROWS), x.shape[1])
         if math.isinf(p) or (mask.shape, mask.dtype, mask.device) != (shape, torch.bool, x.device):
             raise ValueError(f"a mask needs finite p, and must be Boolean {shape} on {x.device}")
-    return ops.distance(x, w, float(p), mask)
+    return ops.distance(x, w, float(p), mask, float(tolerance))
 
 
 def distance_interval(lower: Tensor, upper: Tensor, w: Tensor) -> tuple[Tensor, Tensor]:

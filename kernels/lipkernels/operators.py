@@ -30,9 +30,9 @@ def _pairs(x: Tensor, w: Tensor) -> Tensor:
     return x.new_empty(x.shape[0], w.shape[0])
 
 
-@_operator(lambda x, w, p, mask: _pairs(x, w))
-def _distance(x: Tensor, w: Tensor, p: float, mask: Tensor | None) -> Tensor:
-    return implementation(x, w).distance(x, w, p, mask)
+@_operator(lambda x, w, *_: _pairs(x, w))
+def _distance(x: Tensor, w: Tensor, p: float, mask: Tensor | None, tolerance: float) -> Tensor:
+    return implementation(x, w).distance(x, w, p, mask, tolerance)
 
 
 @_operator(lambda x, w, *_: (x.new_empty(x.shape), w.new_empty(w.shape)))
@@ -45,9 +45,12 @@ def _distance_backward(
     mask: Tensor | None,
     need_x: bool,
     need_w: bool,
+    tolerance: float,
 ) -> tuple[Tensor, Tensor]:
     scale = y.reciprocal().nan_to_num_(math.nan, posinf=0)  # a zero distance has zero gradient
-    return implementation(x, w).distance_backward(x, w, scale, grad, p, mask, need_x, need_w)
+    return implementation(x, w).distance_backward(
+        x, w, scale, grad, p, mask, need_x, need_w, tolerance
+    )
 
 
 @_operator(lambda lower, upper, w: (_pairs(lower, w), _pairs(lower, w)))
@@ -89,7 +92,7 @@ def _ranked_gradients(
 
 
 def _save_distance(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, w, ctx.p, mask = inputs
+    x, w, ctx.p, mask, ctx.tolerance = inputs
     ctx.save_for_backward(x, w, output, mask)
 
 
@@ -109,10 +112,10 @@ def _distance_gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         index = ops.ranking(x, x, w, 1)[0].long()
         share = grad * (x.gather(1, index) - w.gather(1, index.T).T).sign_()
         dx = x.new_zeros(x.shape).scatter_add_(1, index, share)
-        return dx, w.new_zeros(w.shape).scatter_add_(1, index.T, -share.T), None, None
+        return dx, w.new_zeros(w.shape).scatter_add_(1, index.T, -share.T), None, None, None
     need_x, need_w = ctx.needs_input_grad[:2]
-    dx, dw = ops.distance_backward(x, w, y, grad, ctx.p, mask, need_x, need_w)
-    return dx if need_x else None, dw if need_w else None, None, None
+    dx, dw = ops.distance_backward(x, w, y, grad, ctx.p, mask, need_x, need_w, ctx.tolerance)
+    return dx if need_x else None, dw if need_w else None, None, None, None
 
 
 def _interval_gradients(ctx: Any, grad_low: Tensor, grad_high: Tensor) -> tuple[Tensor, ...]:

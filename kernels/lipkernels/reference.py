@@ -38,8 +38,11 @@ def _at_least_single(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
-def distance(x: Tensor, w: Tensor, p: float, mask: Tensor | None) -> Tensor:
-    """y[b, j] = ||x[b] - w[j]||_p over the inputs that mask[b // MASK_ROWS] keeps."""
+def distance(x: Tensor, w: Tensor, p: float, mask: Tensor | None, tolerance: float) -> Tensor:
+    """y[b, j] = ||x[b] - w[j]||_p over the inputs that mask[b // MASK_ROWS] keeps.
+
+    A kernel, or its gradient, may leave out terms under `tolerance` times the sum of powers.
+    """
     y = x.new_empty(len(x), len(w))
     for b, j in _chunks(x, w):
         size = _at_least_single(_differences(x, w, mask, b, j).abs())
@@ -60,6 +63,7 @@ def distance_backward(
     mask: Tensor | None,
     need_x: bool,
     need_w: bool,
+    tolerance: float,
 ) -> tuple[Tensor, Tensor]:
     """Sum grad * ((x - w) * scale)^(p - 1) over outputs for x, and negated over rows for w.
 

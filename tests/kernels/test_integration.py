@@ -29,8 +29,8 @@ def test_operators_meet_torchs_contract():
     upper, ops = (x + 1).detach().requires_grad_(), torch.ops.lipkernels
     blocks = torch.randn(4, 2, 3, requires_grad=True)
     for operator, arguments in [
-        (ops.distance, (x, w, 8.0, None)),
-        (ops.distance, (x, w, math.inf, None)),
+        (ops.distance, (x, w, 8.0, None, 0.0)),
+        (ops.distance, (x, w, math.inf, None, 0.0)),
         (ops.interval, (x, upper, w)),
         (ops.ranked_sum, (x, upper, w, torch.tensor([0.7, 0.3]))),
         (ops.permute_groups, (blocks.detach(), blocks, False)),
@@ -48,6 +48,7 @@ def test_operators_meet_torchs_contract():
         (lambda x: lk.distance(x.long(), x.long()), "floating"),
         (lambda x: lk.distance(x[:, :0], x[:, :0]), "at least one"),
         (lambda x: lk.distance(x, x, 8, mask=x > 0), "mask"),
+        (lambda x: lk.distance(x, x, 8, tolerance=1), "tolerance"),
         (lambda x: lk.distance_interval(x + 1, x, x), "lower <= upper"),
         (lambda x: lk.topk_distance(x, x, [0.25] * 4), "1 to 3"),
         (lambda x: lk.topk_distance(x, x, [-1.0]), "negative"),
@@ -69,7 +70,10 @@ def test_threads_follow_torch_and_leave_it_alone():
         for count in 1, 3:
             torch.set_num_threads(count)
             y = lipkernels.distance(x, x[:50] * 2, 8)
-            results.append([y, *torch.autograd.grad(y.sum(), x)])
+            far = torch.rand(300, 600, generator=torch.manual_seed(0)).pow(60).mul(9)
+            near = far.flip(1).div(9).requires_grad_()
+            z = lipkernels.distance(near, far.requires_grad_(), 64, tolerance=0.01)
+            results.append([y, z, *torch.autograd.grad(y.sum() + z.sum(), (x, near, far))])
             print(panels.threads(), torch.get_num_threads())
         print(all(map(torch.equal, *results)))
     """,
@@ -98,13 +102,13 @@ def test_memory_stays_linear():
 
 @pytest.mark.skipif(os.uname().machine != "x86_64", reason="names an x86 processor")
 def test_the_narrow_tile_for_processors_without_avx512():
-    tests = Path(__file__).with_name("test_operators.py")
+    tests = [str(Path(__file__).with_name(f"test_{n}.py")) for n in ("operators", "skipping")]
     narrow = {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": "+sse2"}
     output = python(
         f"""
         import pytest
         from lipkernels.cpu import tile
-        status = pytest.main([{str(tests)!r}, "-qk", "numba", "-p", "no:cacheprovider"])
+        status = pytest.main([*{tests}, "-qk", "numba or skipping", "-p", "no:cacheprovider"])
         print(tile.LANES, status.value)
     """,
         **narrow,

@@ -8,7 +8,7 @@ import torch
 from numba import prange
 from torch import Tensor
 
-from lipkernels.cpu import direct
+from lipkernels.cpu import direct, sparse, sparse_gradient, terms
 from lipkernels.cpu import tile as t
 from lipkernels.cpu.machine import FLUSH_TO_ZERO, swap_flushing
 from lipkernels.cpu.panels import Array, helper, kernel, launch, load_panel, scratch, tile_range
@@ -16,7 +16,6 @@ from lipkernels.cpu.tile import LANES, ROWS
 from lipkernels.reference import MASK_ROWS, TINY
 
 _UNSCALED_LEVELS = 4  # up to p = 16, the powers of ordinary distances fit float32
-_LEAST_TOTAL = 2.0**-80  # above it, the terms that were flushed to zero do not matter
 
 
 @helper
@@ -35,19 +34,7 @@ def _powers(x: Array, panel: Array, kept: Array, b: int, levels: int, scale: Any
         term = t.column(x, b, i) - t.row(panel, i)
         if scale is not None:
             term = term * scale
-        if levels >= 3:
-            term = term * term
-            term = term * term
-        for _ in range(levels - 3 if levels >= 3 else levels - 1):
-            term = term * term
-        total = t.multiply_add(term, term, total)
-    return total
-
-
-@helper
-def _root(total: Any, levels: int) -> Any:
-    for _ in range(levels):
-        total = t.sqrt(total)
+        total = terms.add_power(total, term, levels)
     return total
 
 
@@ -58,15 +45,15 @@ def _norm(x: Array, panel: Array, kept: Array, b: int, levels: int, guess: Any) 
         guess, total = t.full(1.0), _powers(x, panel, kept, b, levels, None)
     else:
         total = _powers(x, panel, kept, b, levels, t.full(1.0) / guess)
-    least, infinity = t.full(_LEAST_TOTAL), t.full(np.inf)
-    one_pass = guess * _root(total, levels)
+    least, infinity = t.full(terms.LEAST_TOTAL), t.full(np.inf)
+    one_pass = guess * terms.root(total, levels)
     if t.all_less(least, total) and t.all_less(total, infinity):
         return one_pass
     top = _largest(x, panel, kept, b)
     unit = t.larger(top, t.full(TINY))
     # The reciprocal of a huge unit is denormal, and must survive.
     mode = swap_flushing(FLUSH_TO_ZERO if t.all_less(unit, t.full(1 / TINY)) else 0)
-    norm = unit * _root(_powers(x, panel, kept, b, levels, t.full(1.0) / unit), levels)
+    norm = unit * terms.root(_powers(x, panel, kept, b, levels, t.full(1.0) / unit), levels)
     swap_flushing(mode)
     norm = t.if_less(top, infinity, t.if_less(top, t.full(TINY), top, norm), top)
     return t.if_less(least, total, t.if_less(total, infinity, one_pass, norm), norm)
@@ -130,15 +117,7 @@ def _gradient_tile(
         power = (inputs - t.row(strip, j)) * t.column(scale, b, j)
         if keep is not None:
             power = t.if_less(t.full(0.0), t.row(keep, 0), power, t.full(0.0))
-        if levels > 1:  # exponents 3 or 7, then e -> 4e + 3, reach p - 1 in few products
-            square = power * power
-            power = cube = square * power
-            if levels % 2:
-                power = square * square * cube
-            for _ in range(levels // 2 - 1):
-                power = power * power
-                power = power * power * cube
-        power = power * t.column(grad, b, j)
+        power = terms.odd_power(power, levels) * t.column(grad, b, j)
         total = total + power
         t.subtract_rows(dstrip, j, power)
     t.store(dx, b, i, total)
@@ -188,10 +167,8 @@ def _interval_tile(
 ) -> None:
     near, far = t.full(0.0), t.full(-0.0)
     for i in range(len(panel)):
-        gap = t.column(lower, b, i) - t.row(panel, i)
-        near, far = t.barrier(t.larger(near, gap)), t.barrier(t.most_negative(far, gap))
-        gap = t.row(panel, i) - t.column(upper, b, i)
-        near, far = t.barrier(t.larger(near, gap)), t.barrier(t.most_negative(far, gap))
+        near, far = terms.widen(near, far, t.column(lower, b, i) - t.row(panel, i))
+        near, far = terms.widen(near, far, t.row(panel, i) - t.column(upper, b, i))
     # A NaN lands in `near` or in `far` according to its sign bit: give it to both.
     far = t.larger(t.magnitude(far), near)
     t.store(low, b, j, t.if_less(t.full(-1.0), far, near, far))
@@ -211,9 +188,15 @@ def _or_all(mask: Tensor | None, x: Tensor) -> Tensor:
     return x.new_ones(1, x.shape[1], dtype=torch.bool) if mask is None else mask
 
 
-def distance(x: Tensor, w: Tensor, p: float, mask: Tensor | None) -> Tensor:
+def distance(x: Tensor, w: Tensor, p: float, mask: Tensor | None, tolerance: float) -> Tensor:
     if p == math.inf and (y := direct.distance(x, w)) is not None:
         return y
+    if p == math.inf:
+        y = sparse.compute(sparse.LARGEST, x, x, w)
+    else:
+        y = sparse.compute(sparse.NORM, x, x, w, p=p, mask=mask, tolerance=tolerance)
+    if y is not None:
+        return y[0]
     y = x.new_empty(len(x), len(w))
     levels = 0 if math.isinf(p) else int(math.log2(p))
     launch(_forward, x, w, _or_all(mask, x), y, levels, scratch(x.shape[1]))
@@ -229,7 +212,10 @@ def distance_backward(
     mask: Tensor | None,
     need_x: bool,
     need_w: bool,
+    tolerance: float,
 ) -> tuple[Tensor, Tensor]:
+    if found := sparse_gradient.gradients(x, w, scale, grad, p, mask, need_x, need_w, tolerance):
+        return found
     dx, dw = torch.empty_like(x), torch.empty_like(w)  # the second gradient is nearly free here
     if len(x) % ROWS:  # rows past the batch must add nothing to the weights' gradient
         scale, grad = (torch.nn.functional.pad(a, (0, 0, 0, 1)) for a in (scale, grad))
@@ -240,6 +226,8 @@ def distance_backward(
 
 
 def interval(lower: Tensor, upper: Tensor, w: Tensor) -> tuple[Tensor, Tensor]:
+    if (ends := sparse.compute(sparse.INTERVAL, lower, upper, w)) is not None:
+        return ends[0], ends[1]
     low, high = lower.new_empty(len(lower), len(w)), lower.new_empty(len(lower), len(w))
     launch(_interval, lower, upper, w, low, high, scratch(w.shape[1]))
     return low, high

@@ -1,4 +1,4 @@
-"""Numba intrinsics for the flush-to-zero mode, bfloat16, and arrays at a raw address."""
+"""Numba intrinsics for the flush-to-zero mode, bfloat16, bits, and arrays at a raw address."""
 
 import platform
 from typing import Any
@@ -43,6 +43,16 @@ def floats_at(_: Any, address: Any) -> Any:
         return builder.inttoptr(args[0], ir.FloatType().as_pointer())
 
     return types.CPointer(types.float32)(types.intp), generate
+
+
+@intrinsic
+def lowest_bit(_: Any, bits: Any) -> Any:
+    """The place of the lowest bit that is set in a uint64, or 64."""
+
+    def generate(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+        return builder.cttz(args[0], ir.IntType(1)(0))
+
+    return types.int64(types.uint64), generate
 
 
 @intrinsic

@@ -5,6 +5,7 @@ import functools
 import os
 import threading
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numba
@@ -13,15 +14,18 @@ import torch
 from torch import Tensor
 
 from lipkernels import reference
-from lipkernels.cpu import machine, tile
 from lipkernels.cpu.tile import LANES, ROWS, WIDTH, transpose_block
 from lipkernels.jit import compiler
 
 Array = np.ndarray[Any, Any]
 
-_SOURCES = __file__, machine.__file__, tile.__file__, reference.__file__
+_SOURCES = *sorted(map(str, Path(__file__).parent.glob("*.py"))), reference.__file__
 helper = compiler(*_SOURCES)
 kernel = compiler(*_SOURCES, nogil=True, parallel=True)
+# These allocate nothing and are called from compiled code alone, so they count no references.
+_BARE = {"_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+leaf = compiler(*_SOURCES, **_BARE)
+inline = compiler(*_SOURCES, **_BARE, forceinline=True)
 
 _LOCK = threading.Lock()
 # OpenMP's threads do not survive a fork, and Numba ends a child process that asks for them.
@@ -80,7 +84,7 @@ def _pool() -> contextlib.AbstractContextManager[Any]:
     return _LOCK if numba.threading_layer() == "workqueue" else contextlib.nullcontext()
 
 
-def launch(function: Callable[..., None], *args: Any) -> None:
+def launch(function: Callable[..., Any], *args: Any) -> Any:
     """Run a kernel on the tensors' own memory, on as many threads as torch uses."""
     arrays = [arg.numpy(force=True) if isinstance(arg, Tensor) else arg for arg in args]
     if _forked:

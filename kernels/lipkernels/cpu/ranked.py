@@ -7,6 +7,7 @@ import torch
 from numba import prange
 from torch import Tensor
 
+from lipkernels.cpu import sparse, terms
 from lipkernels.cpu import tile as t
 from lipkernels.cpu.panels import Array, helper, kernel, launch, load_panel, scratch, tile_range
 from lipkernels.cpu.tile import ROWS
@@ -25,26 +26,12 @@ def _gap(a: Array, c: Array, panel: Array, b: int, i: int) -> Any:
 def _sum_tile(
     a: Array, c: Array, panel: Array, coefficients: Array, stack: Array, y: Array, b: int, j: int
 ) -> None:
-    for level in range(0, len(stack), ROWS):
-        t.put(stack, level, t.full(0.0))
-    for i in range(0, len(panel), 2):  # a sorted pair sinks through the stack in one pass
+    terms.clear(stack, t.full(0.0))
+    for i in range(0, len(panel), 2):
         one = _gap(a, c, panel, b, i)
         two = _gap(a, c, panel, b, i + 1) if i + 1 < len(panel) else t.full(0.0)
-        big, small = t.larger(one, two), t.smaller(one, two)
-        # Merging sorted lists: new[r] = max(old[r], min(old[r - 1], big), min(old[r - 2], small)).
-        for level in range(len(stack) - ROWS, ROWS, -ROWS):
-            moved = t.larger(
-                t.smaller(t.get(stack, level - ROWS), big),
-                t.smaller(t.get(stack, level - 2 * ROWS), small),
-            )
-            t.put(stack, level, t.larger(t.get(stack, level), moved))
-        top = t.get(stack, 0)
-        t.put(stack, ROWS, t.larger(t.get(stack, ROWS), t.larger(t.smaller(top, big), small)))
-        t.put(stack, 0, t.larger(top, big))
-    total = t.full(0.0)
-    for rank in range(len(coefficients)):
-        total = total + t.full(coefficients[rank]) * t.get(stack, rank * ROWS)
-    t.store(y, b, j, total)
+        terms.push_pair(stack, one, two)
+    t.store(y, b, j, terms.weighted_sum(stack, coefficients))
 
 
 @kernel
@@ -62,20 +49,10 @@ def _ranked_sum(
 def _ranking_tile(
     a: Array, c: Array, panel: Array, stack: Array, places: Array, index: Array, b: int, j: int
 ) -> None:
-    for level in range(0, len(stack), ROWS):
-        t.put(stack, level, t.full(-1.0))
-        t.put(places, level, t.full(np.int32(0)))
+    terms.clear(stack, t.full(-1.0))
+    terms.clear(places, t.full(np.int32(0)))
     for i in range(len(panel)):
-        gap = _gap(a, c, panel, b, i)
-        for level in range(len(stack) - ROWS, -1, -ROWS):
-            value, place = gap, t.full(np.int32(i))
-            if level:
-                over = t.get(stack, level - ROWS)
-                value = t.smaller(over, gap)
-                place = t.if_less(over, gap, t.get(places, level - ROWS), place)
-            here = t.get(stack, level)
-            t.put(places, level, t.if_less(here, gap, place, t.get(places, level)))
-            t.put(stack, level, t.larger(here, value))
+        terms.push_with_place(stack, places, _gap(a, c, panel, b, i), i)
     for rank in range(len(index)):
         t.store(index[rank], b, j, t.get(places, rank * ROWS))
 
@@ -106,6 +83,9 @@ def _ranking(
 
 
 def ranked_sum(a: Tensor, c: Tensor, w: Tensor, coefficients: Tensor) -> Tensor:
+    job = {"ranks": len(coefficients), "coefficients": coefficients}
+    if (y := sparse.compute(sparse.RANKED_SUM, a, c, w, **job)) is not None:
+        return y[0]
     y = a.new_empty(len(a), len(w))
     stacks = scratch(max(len(coefficients), 2) * ROWS)
     launch(_ranked_sum, a, c, w, coefficients, y, scratch(w.shape[1]), stacks)
@@ -113,6 +93,9 @@ def ranked_sum(a: Tensor, c: Tensor, w: Tensor, coefficients: Tensor) -> Tensor:
 
 
 def ranking(a: Tensor, c: Tensor, w: Tensor, k: int) -> Tensor:
+    kind = sparse.FARTHEST if k == 1 and a.data_ptr() == c.data_ptr() else sparse.RANKING
+    if (index := sparse.compute(kind, a, c, w, ranks=k)) is not None:
+        return index.view(torch.int32)
     index = a.new_empty(k, len(a), len(w), dtype=torch.int32)
     launch(_ranking, a, c, w, index, scratch(w.shape[1]), scratch(k * ROWS), scratch(k * ROWS))
     return index

@@ -22,6 +22,8 @@ _AVX2 = "+avx2" in _FEATURES and not _AVX512
 WIDTH = 16 if _AVX512 else 8  # floats in one vector
 ROWS = 4
 LANES = 32 if _AVX512 else 8  # three live tiles must fit the register file
+BLOCK = ROWS * LANES  # a tile can also hold one run of this many values
+WORD = 64  # comparisons in one word of bits
 
 _PER_ROW = LANES // WIDTH
 _I32, _I64 = ir.IntType(32), ir.IntType(64)
@@ -164,9 +166,32 @@ def row(_: Any, panel: Any, r: Any) -> Any:
 
 @intrinsic
 def get(_: Any, panel: Any, r: Any) -> Any:
-    """panel[r:r + ROWS], which must exist."""
+    """panel[r:r + ROWS], which must exist; or row r of a matrix of BLOCK columns."""
     emit = _reader(lambda b, m: [b.load(m.vector(0, r * LANES + c), align=4) for r, c in _PLACES])
     return _tile(panel, types.intp), emit
+
+
+@intrinsic
+def run(_: Any, a: Any, r: Any, c: Any) -> Any:
+    """a[r, c:c + BLOCK], which must exist."""
+    emit = _reader(lambda b, m: [b.load(m.vector(0, c), align=4) for c in range(0, BLOCK, WIDTH)])
+    return _tile(a, types.intp, types.intp), emit
+
+
+@intrinsic
+def at_least(_: Any, a: Any, r: Any, c: Any, cut: Any) -> Any:
+    """A word whose bit n says that a[r, c + n] >= cut. The WORD values must exist."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        matrix, word = _Matrix(context, builder, signature.args[0], *args[:3]), _I64(0)
+        for c in range(0, WORD, WIDTH):
+            values = builder.load(matrix.vector(0, c), align=4)
+            flags = builder.fcmp_ordered(">=", values, _splat(builder, args[3]))
+            bits = builder.zext(builder.bitcast(flags, ir.IntType(WIDTH)), _I64)
+            word = builder.or_(word, builder.shl(bits, _I64(c)))
+        return word
+
+    return types.uint64(a, types.intp, types.intp, types.float32), generate
 
 
 @intrinsic
@@ -240,6 +265,62 @@ sqrt = _unary(_float_call("sqrt"))
 larger = _binary(_bits_call("smax"))  # right unless both are negative
 smaller = _binary(_bits_call("smin"))  # right unless both are negative
 most_negative = _binary(_bits_call("umax"))  # right unless neither is negative
+
+
+def _fold(builder: Any, name: str, vectors: list[Any]) -> Any:
+    """The integer minimum or maximum of the vectors' bits, lane by lane."""
+    combine = functools.partial(_call, builder, f"llvm.{name}.v{WIDTH}i32", _INTS)
+    return functools.reduce(combine, (builder.bitcast(vector, _INTS) for vector in vectors))
+
+
+def _extreme(name: str) -> Any:
+    def generate(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+        lanes = _fold(builder, name, _split(builder, args[0]))
+        bits = _call(builder, f"llvm.vector.reduce.{name}.v{WIDTH}i32", _I32, lanes)
+        return builder.bitcast(bits, ir.FloatType())
+
+    return intrinsic(lambda _, a: (types.float32(_tile), generate))
+
+
+least, greatest = _extreme("smin"), _extreme("smax")  # of a tile with no negative value
+
+
+@intrinsic
+def spread_maxima(_: Any, tile: Any, groups: Any) -> Any:
+    """Replace each value by the largest of its group. Groups hold places that agree modulo the
+    least power of two that is at least `groups`. No value may be negative."""
+
+    def generate(_context: Any, b: Any, _signature: Any, args: Any) -> Any:
+        vectors, stride = [b.bitcast(v, _INTS) for v in _split(b, args[0])], BLOCK // 2
+        while stride:
+            order = _INTS([lane ^ stride % WIDTH for lane in range(WIDTH)])
+            others = [vectors[n ^ stride // WIDTH] for n in range(len(vectors))]
+            merge = b.icmp_signed(">=", _I64(stride), args[1])
+            vectors = [
+                b.select(merge, _fold(b, "smax", [v, b.shuffle_vector(other, other, order)]), v)
+                for v, other in zip(vectors, others, strict=True)
+            ]
+            stride //= 2
+        return cgutils.pack_array(b, [b.bitcast(vector, _FLOATS) for vector in vectors])
+
+    return _tile(_tile, types.intp), generate
+
+
+@intrinsic
+def total(_: Any, tile: Any) -> Any:
+    """The sum of a tile's values, in a fixed order."""
+
+    def generate(_context: Any, b: Any, _signature: Any, args: Any) -> Any:
+        vectors = _split(b, args[0])
+        while len(vectors) > 1:
+            vectors = list(map(b.fadd, vectors[::2], vectors[1::2]))
+        (vector,), stride = vectors, WIDTH
+        while stride := stride // 2:
+            order = _INTS([lane ^ stride for lane in range(WIDTH)])
+            vector = b.fadd(vector, b.shuffle_vector(vector, vector, order))
+        return b.extract_element(vector, _I32(0))
+
+    return types.float32(_tile), generate
 
 
 @intrinsic

@@ -26,7 +26,7 @@ def _over_pairs(program: Program, name: str, x: Tensor, w: Tensor, *args: Tensor
     runtime.launch(program, name, program.tiles(len(x), len(w)), *args, len(x), *w.shape)
 
 
-def distance(x: Tensor, w: Tensor, p: float, mask: Tensor | None) -> Tensor:
+def distance(x: Tensor, w: Tensor, p: float, mask: Tensor | None, tolerance: float) -> Tensor:
     y = x.new_empty(len(x), len(w))
     _over_pairs(distance_program(p), "distance", x, w, x, w, mask, y)
     return y
@@ -41,6 +41,7 @@ def distance_backward(
     mask: Tensor | None,
     need_x: bool,
     need_w: bool,
+    tolerance: float,
 ) -> tuple[Tensor, Tensor]:
     program, dx, dw = distance_program(p), torch.empty_like(x), torch.empty_like(w)
     if need_x:

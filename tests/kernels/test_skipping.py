@@ -1,0 +1,186 @@
+"""Skipping pairs against the dense kernels and the reference, on inputs built to defeat it."""
+
+import math
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import lipkernels as lk
+from lipkernels import reference
+from lipkernels.cpu import cost, sparse
+
+SORTNET = [0.7, 0.2, 0.06, 0.03, 0.01]
+BATCH, INPUTS, OUTPUTS = 150, 137, 19  # no block, word or vector divides them
+QUIET = 70  # an input that no neuron of `trained` needs
+
+
+def trained(batch=BATCH, inputs=INPUTS, outputs=OUTPUTS):
+    """As after training, a few weights of each neuron lie far outside the inputs' range."""
+    x, w = torch.rand(batch, inputs) * 2 - 1, torch.randn(outputs, inputs) / 4
+    far = torch.rand(outputs, inputs).topk(14).indices
+    w.scatter_(1, far, (torch.rand(far.shape) + 5) * torch.randn(far.shape).sign())
+    w[:, QUIET] = 0
+    return x, x + 0.1, w
+
+
+def changed(edit):
+    def make():
+        edit(*(case := trained()))
+        return case
+
+    return make
+
+
+def one_value(row, value):
+    def edit(x, upper, w):
+        x[row, QUIET] = upper[row, QUIET] = value
+
+    return changed(edit)
+
+
+def one_weight(value):
+    return changed(lambda x, upper, w: w[-1, QUIET].fill_(value))
+
+
+def mapped(function):
+    return lambda: function(*trained())
+
+
+def on_a_weight(x, upper, w):
+    """Late samples sit on or near a neuron's weights, so its first list is far too short."""
+    w[3] = w[3].clamp(-1, 1)
+    x[-1], x[-2] = w[3], w[3] + 0.01 * torch.randn(INPUTS)
+    upper.copy_(x + 0.1)
+
+
+def falling_floors():
+    """Each block of samples lies closer to every neuron, so all lists grow again and again."""
+    x = torch.randn(1200, 1).sign() * torch.linspace(1, 0, 1200)[:, None]
+    x = x * torch.rand(INPUTS).pow(4) * 3
+    return x, x + 0.01, torch.randn(OUTPUTS, INPUTS) / 20
+
+
+def tie_at_the_cut():
+    """The first input ties with the best of the others in one sample, and never beats them."""
+    x, w = torch.zeros(BATCH, INPUTS), torch.zeros(OUTPUTS, INPUTS)
+    x[:-1, 1:] = 2
+    x[-1, :2] = 1
+    w[1::2, 1:] = 1
+    return x, x.clone(), w
+
+
+CASES = {
+    "trained": trained,
+    "untrained": mapped(lambda x, upper, w: (x, upper, torch.randn_like(w))),
+    "the first sample needs a quiet input": one_value(0, 9.0),
+    "the last sample needs a quiet input": one_value(-1, -9.0),
+    "only one upper bound needs it": changed(lambda x, upper, w: upper[129, QUIET].fill_(9)),
+    "only one lower bound needs it": changed(lambda x, upper, w: x[127, QUIET].fill_(-9)),
+    "the last input wins": changed(lambda x, upper, w: x[77, -1].fill_(-20)),
+    "an outlier sample": changed(lambda x, upper, w: (x[5].mul_(1e4), upper[5].copy_(x[5]))),
+    "a sample on a weight": changed(on_a_weight),
+    "falling floors": falling_floors,
+    "ties": mapped(lambda *case: [tensor.round() for tensor in case]),
+    "a tie at the cut": tie_at_the_cut,
+    "all equal": mapped(lambda *case: [tensor * 0 for tensor in case]),
+    "NaN in a quiet input": one_value(-1, math.nan),
+    "negative NaN in a quiet input": one_value(40, -math.nan),
+    "infinity in a quiet input": one_value(131, -math.inf),
+    "NaN in a quiet weight": one_weight(-math.nan),
+    "an infinite weight": one_weight(math.inf),
+    "wide boxes": mapped(lambda x, upper, w: (x - 20, upper + 20, w)),
+    "boxes of every width": mapped(lambda x, upper, w: (x, x + 9 * torch.rand(BATCH, 1), w)),
+    "unequal ranges": mapped(lambda *case: [t * torch.logspace(-3, 3, INPUTS) for t in case]),
+    "far from zero": mapped(lambda *case: [tensor + 3e6 for tensor in case]),
+    "denormal": mapped(lambda *case: [tensor * 1e-41 for tensor in case]),
+    "differences overflow": mapped(lambda x, upper, w: (x * 3e38, x * 3e38, w * 5e37)),
+}
+EXACT = {
+    "linf": lambda x, upper, w: lk.distance(x, w),
+    "interval": lambda *case: torch.stack(lk.distance_interval(*case)),
+    "topk": lambda x, upper, w: lk.topk_distance(x, w, SORTNET),
+    "topk interval": lambda *case: torch.stack(lk.topk_distance_interval(*case, SORTNET)),
+}
+
+
+def with_gradients(operator, case):
+    leaves = [tensor.clone().requires_grad_() for tensor in case]
+    y = operator(*leaves)
+    grad = torch.arange(y.numel()).view(y.shape) % 7 / 4 - 0.5
+    return y, *torch.autograd.grad(y, leaves, grad, materialize_grads=True)
+
+
+@pytest.fixture
+def both_ways(monkeypatch):
+    """Runs a function with skipping forced on, and then off."""
+
+    def run(function, *arguments):
+        for choice in True, False:
+            monkeypatch.setattr(cost, "pays", lambda *_, choice=choice, **__: choice)
+            yield function(*arguments)
+
+    return run
+
+
+def same_bits(ours, theirs):
+    pairs = zip(ours, theirs, strict=True)
+    return all(torch.equal(a.view(torch.int32), b.view(torch.int32)) for a, b in pairs)
+
+
+@pytest.mark.parametrize("make", CASES.values(), ids=CASES)
+def test_skipping_changes_no_bit(both_ways, make):
+    x, upper, w = case = make()
+    found = {}
+    for name, operator in EXACT.items():
+        skipped, dense = both_ways(with_gradients, operator, case)
+        assert same_bits(skipped, dense), name
+        found[name] = skipped[0]
+    expected = {
+        "linf": reference.distance(x, w, math.inf, None, 0),
+        "interval": torch.stack(reference.interval(x, upper, w)),
+        "topk": reference.ranked_sum(x, x, w, torch.tensor(SORTNET)),
+    }
+    assert_close({name: found[name] for name in expected}, expected, atol=0, rtol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("operator", EXACT.values(), ids=EXACT)
+def test_a_selection_that_overlooks_one_sample_is_caught(both_ways, monkeypatch, operator):
+    def without_the_last(name, x, rows, mask=None):
+        blocks = transposed(name, x, rows, mask)
+        blocks.ends[:] = torch.stack(x.detach()[:-1].aminmax(dim=0))
+        return blocks
+
+    transposed = sparse.transposed
+    monkeypatch.setattr(sparse, "transposed", without_the_last)
+    assert not same_bits(*both_ways(operator, *CASES["the last sample needs a quiet input"]()))
+
+
+@pytest.mark.parametrize(("p", "masked"), [(16, False), (32, True), (256, False), (1024, True)])
+@pytest.mark.parametrize("make", CASES.values(), ids=CASES)
+def test_skipping_at_finite_p_stays_within_rounding(both_ways, make, p, masked):
+    x, _, w = make()
+    mask = torch.rand(-(-len(x) // lk.MASK_ROWS), INPUTS) < 0.7 if masked else None
+    skipped, dense = both_ways(
+        with_gradients, lambda x, w: lk.distance(x, w, p, mask=mask, tolerance=2**-24), (x, w)
+    )
+    assert_close(skipped[0], dense[0], atol=1e-37, rtol=2e-6, equal_nan=True)
+    assert_close(skipped[1:], dense[1:], atol=2e-6 * p, rtol=1e-6 * p, equal_nan=True)
+
+
+@pytest.mark.parametrize("tolerance", [1e-4, 0.1])
+def test_the_stated_bound_on_what_a_tolerance_leaves_out(both_ways, tolerance):
+    """Every small term is just under the tolerance, which is the worst case."""
+    p, x, w = 16, torch.zeros(BATCH, INPUTS), torch.zeros(OUTPUTS, INPUTS)
+    w[:], w[:, :4] = 0.95 * (4 * tolerance) ** (1 / p), 1
+    skipped, dense = both_ways(lambda: lk.distance(x, w, p, tolerance=tolerance))
+    assert (skipped < dense).all()
+    assert (dense <= skipped * (1 + INPUTS * tolerance) ** (1 / p)).all()
+
+
+def test_cost_picks_skipping_for_trained_weights_and_large_batches_only():
+    x, _, w = trained(512, 512, 512)
+    assert sparse.compute(sparse.LARGEST, x, x, w) is not None
+    assert sparse.compute(sparse.LARGEST, x[:8], x[:8], w) is None
+    assert sparse.compute(sparse.LARGEST, x, x, torch.zeros_like(w)) is None
+    assert sparse.compute(sparse.INTERVAL, x - 9, x + 9, w) is None
