@@ -134,6 +134,6 @@ def pgd(
     model.check_inputs(x)
     budgets = x.new_full((len(x),), eps, dtype=torch.float64)
     ball = Ball(norm, model.domain)
-    if (units := checked_units(units, model.settings.get("units"), x)) is not None:
+    if (units := checked_units(units, model.metadata.units, x)) is not None:
         ball = ScaledBall(norm, model.domain, units=units)
     return search(model, x, y, ball, budgets, **effort)

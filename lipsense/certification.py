@@ -41,8 +41,8 @@ class Certificate:
 def default_certifier(model: Classifier, norm: str) -> str:
     if any(isinstance(layer, Smoothed) for layer in model.network):
         return "smoothing"
-    if model.settings.get("norm") == norm and "certifier" in model.settings:
-        return model.settings["certifier"]
+    if model.metadata.norm == norm and model.metadata.certifier:
+        return model.metadata.certifier
     return "interval" if norm == "linf" else "radius"
 
 
@@ -117,7 +117,7 @@ class BatchCertifier:
             certifier or default_certifier(model, norm),
             faults,
         )
-        threat = norm, model.domain, checked_units(units, model.settings.get("units"), example)
+        threat = norm, model.domain, checked_units(units, model.metadata.units, example)
         self.stages = [
             bounds.create(name, model.network, example, *threat, model.precision)
             for name in self.name.split("+")

@@ -2,7 +2,8 @@
 
 import copy
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 
 from lipsense.bounds.search import holds
 from lipsense.errors import InputError
+from lipsense.io.metadata import Metadata
 from lipsense.layers import Smoothed
 from lipsense.network import chunk_size, freeze, refuse_hooks, run
 from lipsense.network.conversion import read_module
@@ -30,7 +32,7 @@ class Classifier(nn.Module):
 
     With a reasoner the scores are log marginals. Without one they are the network's outputs, or
     the `columns` among them; a single logit z stands for the two scores (0, z).
-    `domain` is the range of every input feature. `settings` records how the model was made.
+    `domain` is the range of every input feature. `metadata` records how the model was made.
     A `precision` makes it stand for a user's module, whose rounding its certificates then cover.
     """
 
@@ -43,7 +45,7 @@ class Classifier(nn.Module):
         domain: Domain = None,
         classes: Sequence[str] | None = None,
         columns: Sequence[int] | None = None,
-        settings: dict[str, Any] | None = None,
+        settings: Mapping[str, Any] | Metadata | None = None,
         precision: Precision = OWN,
     ) -> None:
         super().__init__()
@@ -52,13 +54,18 @@ class Classifier(nn.Module):
         self.domain = None if domain is None else (float(domain[0]), float(domain[1]))
         self.classes = None if classes is None else [str(name) for name in classes]
         self.columns = None if columns is None else list(columns)
-        self.settings, self.precision = settings or {}, precision
+        self.metadata, self.precision = Metadata.read(settings), precision
         if reasoner and precision != OWN:
             raise InputError("lipsense runs a model that has rules, so it takes no precision")
         if self.domain and not self.domain[0] <= self.domain[1]:
             raise InputError(f"a domain needs its low end first, got {self.domain}")
         if self.columns is not None and len(set(self.columns)) < max(2, len(self.columns)):
             raise InputError("each of at least two classes needs a column of its own")
+
+    @property
+    def settings(self) -> Mapping[str, Any]:
+        """`metadata` as a model file stores it. It is read-only."""
+        return MappingProxyType(self.metadata.as_dict())
 
     def forward(self, x: Tensor) -> Tensor:
         return self.decide(self.logits(x))

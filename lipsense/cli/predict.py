@@ -3,7 +3,6 @@
 import decimal
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,16 +17,16 @@ from lipsense.errors import InputError, listing
 from lipsense.experiment import checkpoints
 from lipsense.experiment.inputs import (
     check_deviations,
-    default_budget,
-    expectations,
     file_certificate,
-    own_units,
+    metadata_of,
+    reading_for,
+    with_budget,
 )
 from lipsense.experiment.settings import Settings
+from lipsense.io.metadata import DataLayout, Metadata
 from lipsense.model import ABSTAIN, Classifier
 from lipsense.reasoning.explanation import deciding_rules
 from lipsense.reporting.tables import UNITS, Row, Table, rows_as_csv, show_budget
-from lipsense.threat import check_budget
 
 _MOST_RULES = 3
 _DOWN = decimal.Context(4, decimal.ROUND_FLOOR)  # a printed radius is never larger than the proof
@@ -72,12 +71,12 @@ def _rows(
 
 
 def _units(
-    settings: Settings, made: dict[str, Any], features: Sequence[str] | None, shape: tuple[int, ...]
-) -> tuple[list[float] | None, str | None]:
+    settings: Settings, metadata: Metadata, features: Sequence[str] | None, shape: tuple[int, ...]
+) -> tuple[Sequence[float] | None, str | None]:
     if settings.budgets == "std":
-        check_deviations(made)
+        check_deviations(metadata)
     if settings.budgets in (None, "std"):
-        return own_units(made)
+        return metadata.units, metadata.layout.unit
     if settings.budgets == "raw":
         return None, None
     if len(shape) != 1:
@@ -85,11 +84,9 @@ def _units(
     return read_budgets(Path(str(settings.budgets)), features, shape[0]), "budgets"
 
 
-def _column_order(layouts: dict[str, dict[str, Any]]) -> Sequence[str] | None:
+def _column_order(layouts: dict[str, DataLayout]) -> Sequence[str] | None:
     """The one order of the tables' features. Where the model states it, they were read in it."""
-    tables = [
-        (source, layout["features"]) for source, layout in layouts.items() if "features" in layout
-    ]
+    tables = [(source, layout.features) for source, layout in layouts.items() if layout.features]
     for (one, first), (other, second) in itertools.pairwise(tables):
         if first != second:
             raise InputError(
@@ -103,12 +100,9 @@ def predictions(settings: Settings, inputs: Sequence[str]) -> Iterator[list[Row]
     """Every file is read and checked before any is answered."""
     device, given = choose_device(settings.device), checkpoints.read_checkpoint(settings)
     assert given is not None
-    made = given.settings if isinstance(given, Classifier) else {}
-    settings = replace(settings, norm=settings.norm or made.get("norm", "linf"))
-    (eps,) = settings.eps or [default_budget(settings, made)]
-    check_budget(settings.norm, eps)
-    reading = expectations(settings, given)
-    sources = {source: read_inputs(source, **reading) for source in inputs}
+    settings = with_budget(settings, metadata := metadata_of(given))
+    (eps,), reading = settings.eps, reading_for(settings, given)
+    sources = {source: read_inputs(source, reading) for source in inputs}
     features = _column_order({source: layout for source, (_, layout) in sources.items()})
     models: dict[object, Classifier] = {}  # the user's module is traced for each shape and domain
 
@@ -117,9 +111,9 @@ def predictions(settings: Settings, inputs: Sequence[str]) -> Iterator[list[Row]
         if key not in models:
             model, domain = given, settings.domain or ((0, 1) if pixels else None)
             if not isinstance(model, Classifier):
-                how = split[:32].x, domain, reading["classes"]
+                how = split[:32].x, domain, reading.classes
                 model = checkpoints.own_model(settings, model, *how)  # type: ignore[arg-type]
-            model.classes = model.classes or reading["classes"]
+            model.classes = model.classes or list(reading.classes or ()) or None
             models[key] = checkpoints.with_settings(model, settings).to(device)
         return models[key]
 
@@ -128,13 +122,13 @@ def predictions(settings: Settings, inputs: Sequence[str]) -> Iterator[list[Row]
         splits, layout = sources[source]
         for split in splits:
             try:
-                model = model_for(split, bool(layout.get("pixels")))
+                model = model_for(split, bool(layout.pixels))
                 for x in split.chunks():
                     model.check_inputs(x)
             except InputError as error:
                 raise InputError(f"{source}: {error}") from None
             jobs.append((model, split))
-    units, unit = _units(settings, made, reading["features"] or features, jobs[0][1].shape)
+    units, unit = _units(settings, metadata, reading.features or features, jobs[0][1].shape)
     options = {"units": units or "raw", "certifier": next(iter(settings.certifier), None)}
     for model, split in jobs:
         for span in split.spans():

@@ -47,10 +47,10 @@ def among(hashes: np.ndarray, known: np.ndarray) -> np.ndarray:
     return np.isin(hashes, known)
 
 
-def encode(hashes: np.ndarray) -> str | None:
-    """Base64 of the distinct hashes in order, or None if a model file cannot hold them."""
+def encode(hashes: np.ndarray) -> str:
+    """Base64 of the distinct hashes in order, or "" if a model file cannot hold them."""
     distinct = np.unique(hashes).astype("<u8")
-    return base64.b64encode(distinct.tobytes()).decode() if len(distinct) <= MAX_RECORDED else None
+    return base64.b64encode(distinct.tobytes()).decode() if len(distinct) <= MAX_RECORDED else ""
 
 
 def decode(text: str) -> np.ndarray:

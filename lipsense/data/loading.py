@@ -16,6 +16,7 @@ from lipsense.data.sets import Dataset
 from lipsense.data.splitting import hold_out
 from lipsense.errors import InputError, listing
 from lipsense.io.cells import plain_number
+from lipsense.io.metadata import DataLayout
 from lipsense.io.plugins import is_reference, resolve
 
 _TABLES = (".csv", ".tsv", ".txt")
@@ -91,7 +92,7 @@ def _labelled(name: str, source: Source, reading: Reading) -> Dataset:
     train = splits[0] if len(splits) == 2 else splits[0].subset(slice(0))
     domain = (0.0, 1.0) if source.layout.get("pixels") else None
     data = described(name, train, splits[-1], classes)
-    return replace(data, domain=domain, whole=whole, layout=source.layout)
+    return replace(data, domain=domain, whole=whole, layout=DataLayout(**source.layout))
 
 
 def _deviations(split: Split) -> list[float]:
@@ -102,7 +103,7 @@ def _deviations(split: Split) -> list[float]:
 
 
 def _with_units(data: Dataset, reading: Reading) -> Dataset:
-    features = data.layout.get("features")
+    features = data.layout.features
     budgets = reading.budgets or ("std" if features and not reading.for_model else "raw")
     if budgets == "raw":
         return data
@@ -114,7 +115,7 @@ def _with_units(data: Dataset, reading: Reading) -> Dataset:
         units, unit = table.read_budgets(Path(budgets), features, data.test.shape[0]), "budgets"
     if not any(units):
         raise InputError("every feature is constant or has a budget of 0, so nothing can move")
-    return replace(data, units=units, layout=data.layout | {"unit": unit})
+    return replace(data, units=units, layout=replace(data.layout, unit=unit))
 
 
 def _as_asked(data: Dataset, reading: Reading) -> Dataset:
@@ -126,7 +127,7 @@ def _as_asked(data: Dataset, reading: Reading) -> Dataset:
     if reading.size and reading.sides != data.test.shape[1:]:
         raise InputError(f"--size resizes image files, and {data.name} is no folder of them")
     names_columns = reading.label or reading.ignore or reading.features
-    if names_columns and "features" not in data.layout and not reading.for_model:
+    if names_columns and not data.layout.features and not reading.for_model:
         raise InputError(f"--label, --features and --ignore name columns; {data.name} is no table")
     if reading.domain:
         low, high = reading.domain
@@ -137,23 +138,25 @@ def _as_asked(data: Dataset, reading: Reading) -> Dataset:
     return _with_units(replace(data, shift=shift, flip=data.flip or reading.flip), reading)
 
 
-def load_dataset(source: Any, data_dir: str | Path = "data", **options: Any) -> Dataset:
+def load_dataset(
+    source: Any, data_dir: str | Path = "data", reading: Reading | None = None, **options: Any
+) -> Dataset:
     """A data set by name, from a folder, a table or an .npz file, or from torch `Dataset`s.
 
-    `options` are the fields of `Reading`. A source with no test set gives up a fifth of each class,
+    `options` set fields of `reading`. A source with no test set gives up a fifth of each class,
     and equal samples stay on one side.
     """
-    reading = Reading(**options)
+    reading = replace(reading or Reading(), **options)
     if isinstance(source, str) and source in NAMES:
         return _as_asked(load_named(source, Path(data_dir).expanduser()), reading)
     return _as_asked(_labelled(*_read(source, reading), reading), reading)
 
 
-def read_inputs(source: Any, **options: Any) -> tuple[list[Split], dict[str, Any]]:
+def read_inputs(source: Any, reading: Reading | None = None) -> tuple[list[Split], DataLayout]:
     """Named, unlabelled samples in batches of one shape, and the layout of their source."""
-    name, found = _read(source, Reading(**options, labelled=False))
+    name, found = _read(source, replace(reading or Reading(), labelled=False))
     parts = [part.samples for part in (found.parts[-1:] if found.divided else found.parts)]
     for samples in parts:
         if samples.names is None:
             samples.names = np.array([f"{name}[{row}]" for row in range(len(samples))], object)
-    return [samples.settled() for samples in parts], found.layout
+    return [samples.settled() for samples in parts], DataLayout(**found.layout)

@@ -1,9 +1,8 @@
 """A training and a test set."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,6 +10,7 @@ from torch import Tensor
 from lipsense.data.samples import Split
 from lipsense.data.splitting import hold_out_validation
 from lipsense.io.files import digest_stream
+from lipsense.io.metadata import DataLayout
 from lipsense.threat import Domain
 
 HELD_OUT = " (validation)"
@@ -33,9 +33,9 @@ class Dataset:
     shift: int = 0
     flip: bool = False
     domain: Domain = (0.0, 1.0)
-    units: list[float] | None = None
+    units: Sequence[float] | None = None
     whole: Split | None = None
-    layout: dict[str, Any] = field(default_factory=dict)
+    layout: DataLayout = field(default_factory=DataLayout)
     overlap: int = 0
 
     def for_validation(self, by_content: bool = True) -> "Dataset":

@@ -1,7 +1,7 @@
 """Loading a trained model, and checking it against the data that it is tested on."""
 
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import replace
 
 from torch import Tensor, nn
 
@@ -12,6 +12,7 @@ from lipsense.errors import InputError, listing
 from lipsense.experiment.inputs import count_scores
 from lipsense.experiment.settings import Options, Settings
 from lipsense.io.files import read_text
+from lipsense.io.metadata import Metadata, Origin
 from lipsense.io.plugins import is_reference, user_module
 from lipsense.model import Classifier, as_classifier
 from lipsense.network.conversion import convert
@@ -42,15 +43,16 @@ def own_model(
             raise
         raise InputError(f"{error}; --size and --mode convert image files") from None
     model.input_shape, model.domain = tuple(x.shape[1:]), domain
-    made = {"backend": str(settings.checkpoint), "norm": (norm := settings.norm or "linf")}
-    model.settings = made = model.settings | made
-    made["certifier"] = default_certifier(model, norm)
+    certifier = default_certifier(model, settings.norm)
     if not settings.certifier:
         try:
-            bounds.create("crown", model.network, x[:1], norm, domain)
-            made["certifier"] += "+crown"
+            bounds.create("crown", model.network, x[:1], settings.norm, domain)
+            certifier += "+crown"
         except InputError as error:
-            distributed.say(f"{error}; using {made['certifier']} alone")
+            distributed.say(f"{error}; using {certifier} alone")
+    model.metadata = replace(
+        model.metadata, backend=str(settings.checkpoint), norm=settings.norm, certifier=certifier
+    )
     outputs = model.logits(x[:1]).shape[1]
     if settings.rules and classes and outputs > len(classes):
         model.reasoner = Reasoner.for_classes(KnowledgeBase.read(settings.rules), classes)
@@ -69,8 +71,41 @@ def with_settings(model: Classifier, settings: Settings) -> Classifier:
     return model
 
 
+def fitted(
+    model: nn.Module, settings: Settings, data: Dataset, classes: Sequence[str] | None
+) -> Classifier:
+    """The checkpoint as a `Classifier`, checked against the data and under any new rules."""
+    if not isinstance(model, Classifier):
+        example = data.test[data.test.spread_sample(32)].x
+        model = own_model(settings, model, example, data.domain, classes or data.classes)
+    check_checkpoint(settings, model.metadata, model.classes, data)
+    if settings.seconds or settings.regions or settings.learn_weights:
+        raise InputError("--seconds, --regions and --learn-weights do not apply to a --checkpoint")
+    model.classes = model.classes or data.classes
+    return with_settings(model, settings)
+
+
+def metadata_to_save(model: Classifier, settings: Settings, data: Dataset) -> Metadata:
+    """Metadata by which the saved copy of a checkpoint reads data and counts eps as this run."""
+    metadata, layout = model.metadata, model.metadata.layout
+    if not metadata.is_trained:
+        layout = replace(
+            layout,
+            features=data.layout.features or layout.features,
+            label=data.layout.label or layout.label,
+            size=settings.size or layout.size,
+            mode=settings.mode or layout.mode,
+        )
+    if metadata.eps is None or metadata.units != data.units:
+        if metadata.norm not in (None, settings.norm):
+            metadata = replace(metadata, certifier=default_certifier(model, settings.norm))
+        metadata = replace(metadata, norm=settings.norm, eps=settings.eps[0], units=data.units)
+        layout = replace(layout, unit=data.layout.unit)
+    return replace(metadata, layout=layout)
+
+
 def check_checkpoint(
-    settings: Options, made: dict[str, Any], classes: Sequence[str] | None, data: Dataset
+    settings: Options, origin: Origin, classes: Sequence[str] | None, data: Dataset
 ) -> None:
     if settings.backend or settings.epochs:
         raise InputError("the model is trained, so --backend and --epochs do not apply")
@@ -78,7 +113,7 @@ def check_checkpoint(
         raise InputError(
             f"the model has the classes {listing(classes)}, not {listing(data.classes)}"
         )
-    trained = str(made.get("dataset"))
+    trained = str(origin.dataset)
     whole = trained.removesuffix(HELD_OUT)
     # `mnist-5k` and every validation split are cut from a training set.
     if (whole == "mnist" and data.name.startswith("mnist-5k")) or data.name == trained + HELD_OUT:

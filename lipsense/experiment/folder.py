@@ -38,7 +38,7 @@ _PACKAGES = ("lipsense", "torch", "numba", "numpy")
 _PLACES = ("out", "data_dir", "stages")  # where files lie does not change a result
 
 
-def _file_digest(path: Path | None) -> str | None:
+def file_digest(path: Path | None) -> str | None:
     return digest(path.read_bytes()) if path and path.is_file() else None
 
 
@@ -48,9 +48,15 @@ def _version(package: str) -> str | None:
 
 
 def describe_run(
-    settings: Options, data: Dataset, rules: str | None, device: torch.device, **inputs: object
+    settings: Options,
+    data: Dataset,
+    rules: str | None,
+    device: torch.device,
+    checkpoint: str | None = None,
+    **inputs: object,
 ) -> dict[str, Any]:
-    """`inputs` adds to what a run must share with the one that it resumes."""
+    """The `run` part of a folder's index. A run resumes another only if they share its settings and
+    inputs. `checkpoint` is the digest of the given model, and `inputs` are further inputs."""
     encoder = getattr(settings, "own_encoder", None)
     named = *settings.backend, settings.dataset, settings.checkpoint, encoder
     run = {
@@ -63,7 +69,7 @@ def describe_run(
             "data content": data.digest,
             "class names": data.classes,
             "rule text": rules and digest(rules.encode()),
-            "checkpoint content": _file_digest(settings.checkpoint),
+            "checkpoint content": checkpoint,
             **inputs,
         },
         "versions": {"python": platform.python_version()}
@@ -186,7 +192,7 @@ class RunFolder:
 
     def _record(self, name: str) -> None:
         if name not in self._files:
-            self._files[name] = {"digest": _file_digest(self.folder / name), "after": self._done}
+            self._files[name] = {"digest": file_digest(self.folder / name), "after": self._done}
 
     def _write_index(self) -> None:
         index = {"format": FORMAT, "run": self.run, "rows": self.rows, "files": self._files}
@@ -230,7 +236,7 @@ class RunFolder:
             return [], {}
         rows, files = _read_index(folder / self._index, self.run)
         for name, entry in files.items():
-            if (found := _file_digest(folder / name)) is None:
+            if (found := file_digest(folder / name)) is None:
                 rows = rows[: entry["after"]]
             elif found != entry["digest"]:
                 raise InputError(

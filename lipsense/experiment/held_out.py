@@ -1,7 +1,6 @@
 """Chooses a run's test samples, so that none of them is one that the model was trained on."""
 
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import torch
@@ -10,8 +9,7 @@ from lipsense import distributed
 from lipsense.data import HELD_OUT, Dataset, hashing
 from lipsense.data.splitting import hold_out
 from lipsense.errors import InputError
-
-RECORD = "training_samples"  # the key of their hashes in a model's layout
+from lipsense.io.metadata import Origin
 
 
 def _without(data: Dataset, known: np.ndarray) -> Dataset:
@@ -31,27 +29,27 @@ def _without(data: Dataset, known: np.ndarray) -> Dataset:
 
 
 def for_training(data: Dataset, validation: bool, tests: bool) -> Dataset:
-    """Its layout, which the model keeps, records the source and the training samples."""
-    layout = data.layout if data.whole is None else data.layout | {"digest": data.digest}
+    """The data to train on. Its layout records the source and the training samples."""
+    layout = data.layout if data.whole is None else replace(data.layout, digest=data.digest)
     data = data.for_validation() if validation else data
     known = hashing.sample_hashes(data.train)
-    data = replace(data, layout=layout | {RECORD: hashing.encode(known)})
+    data = replace(data, layout=replace(layout, training_samples=hashing.encode(known)))
     return _without(data, known) if tests else data
 
 
-def _as_trained(data: Dataset, made: dict[str, Any]) -> Dataset | None:
+def _as_trained(data: Dataset, origin: Origin) -> Dataset | None:
     """The source as it was split in training, or None if it is another source."""
-    layout = made.get("layout", {})
-    if (whole := data.whole) is None or "digest" not in layout:
+    layout = origin.layout
+    if (whole := data.whole) is None or layout.digest is None:
         return None
-    if RECORD not in layout:  # such a model's split took no notice of repeated samples
+    if layout.training_samples is None:  # such a model's split ignored repeated samples
         train, test = hold_out(whole, by_content=False)
         data = replace(data, train=train, test=test)
-    if data.digest == layout["digest"]:
+    if data.digest == layout.digest:
         return data
-    if made.get("dataset", "").removesuffix(HELD_OUT) == data.name:
+    if (origin.dataset or "").removesuffix(HELD_OUT) == data.name:
         # An edited training sample has a new hash, so a file may only gain rows or reorder them.
-        record, present = layout.get(RECORD), hashing.sample_hashes(whole)
+        record, present = layout.training_samples, hashing.sample_hashes(whole)
         if not (record and hashing.among(hashing.decode(record), present).all()):
             raise InputError(
                 f"{data.name} has changed since the model was trained on part of it, so its "
@@ -60,20 +58,22 @@ def _as_trained(data: Dataset, made: dict[str, Any]) -> Dataset | None:
     return None
 
 
-def for_checkpoint(data: Dataset, made: dict[str, Any], validation: bool) -> Dataset:
-    """`made` is the model's settings. If they do not record its training samples, those are taken
-    to be the source's own training set."""
-    layout, same = made.get("layout", {}), _as_trained(data, made)
+def for_checkpoint(data: Dataset, origin: Origin, validation: bool) -> Dataset:
+    """The data without a trained model's training samples in its test set.
+
+    If the model does not record them, they are taken to be the source's own training set.
+    """
+    record, same = origin.layout.training_samples, _as_trained(data, origin)
     data, is_new = same or data, same is None and data.whole is not None
     if validation:
-        if same and not made.get("dataset", "").endswith(HELD_OUT):
+        if same and not (origin.dataset or "").endswith(HELD_OUT):
             raise InputError(f"the model was trained on the test samples of {data.name}{HELD_OUT}")
-        data = data.for_validation(by_content=RECORD in layout or "dataset" not in made)
+        data = data.for_validation(by_content=record is not None or not origin.is_trained)
     elif is_new:
         assert data.whole is not None
         data = replace(data, test=data.whole)
-    if layout.get(RECORD):
-        data = _without(data, hashing.decode(layout[RECORD]))
+    if record:
+        data = _without(data, hashing.decode(record))
     elif not is_new and len(data.train):
         data = _without(data, hashing.sample_hashes(data.train))
     if is_new and not (validation or data.overlap):

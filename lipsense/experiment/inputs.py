@@ -9,24 +9,25 @@ import torch
 from torch import nn
 
 from lipsense.certification import Certificate
-from lipsense.data import HELD_OUT, NAMES, Dataset, Split, load_dataset
+from lipsense.data import HELD_OUT, NAMES, Dataset, Reading, Split, load_dataset
 from lipsense.errors import InputError, listing
 from lipsense.experiment import held_out
 from lipsense.experiment.settings import READING, Options, Settings
+from lipsense.io.metadata import Metadata, Origin
 from lipsense.model import Classifier
 from lipsense.network.frozen import copy_of
+from lipsense.threat import check_budget
 
 _PROBES = 5  # samples; a batch that no layer mistakes for an image's channels
 
 
-def is_trained(made: dict[str, Any]) -> bool:
-    """Whether lipsense trained the model with these settings. If not, it is the user's own."""
-    return "dataset" in made
+def metadata_of(model: nn.Module | None) -> Metadata:
+    return model.metadata if isinstance(model, Classifier) else Metadata()
 
 
-def check_deviations(made: dict[str, Any]) -> None:
+def check_deviations(metadata: Metadata) -> None:
     """A trained model's standard deviations are those of its training set, and never new ones."""
-    if made.get("layout", {}).get("unit") != "std":
+    if metadata.layout.unit != "std":
         raise InputError("--budgets std needs a model that was trained with it")
 
 
@@ -41,7 +42,7 @@ def count_scores(module: nn.Module, shape: tuple[int, ...]) -> int | None:
         return None
 
 
-def _order(option: str, asked: Sequence[str], stated: Any) -> list[str] | None:
+def agreed_order(option: str, asked: Sequence[str], stated: Any) -> list[str] | None:
     """The names from the option or from the model. If both give them, they must agree."""
     stated = stated.tolist() if hasattr(stated, "tolist") else stated
     names = list(map(str, stated if isinstance(stated, list | tuple) else asked))
@@ -52,60 +53,53 @@ def _order(option: str, asked: Sequence[str], stated: Any) -> list[str] | None:
     return names or None
 
 
-def expectations(settings: Options, model: nn.Module | None) -> dict[str, Any]:
+def reading_for(settings: Options, model: nn.Module | None) -> Reading:
     """How to read data: as the user asks, and as `model` needs it."""
-    asked = {name: getattr(settings, name) for name in READING}
-    classes = getattr(settings, "classes", ())
-    if model is None:
-        if classes:
-            raise InputError("--classes gives the order of your own model's outputs")
-        return asked | {"features": _order("features", settings.features, None)}
-    if not settings.rules:  # with rules, further outputs are other atoms and not classes
-        asked["scores"] = functools.cache(functools.partial(count_scores, model))
-    if not isinstance(model, Classifier):
-        features = getattr(model, "feature_names_in_", None)
-        return asked | {
-            "own": True,
-            "features": _order("features", settings.features, features),
-            "classes": _order("classes", classes, getattr(model, "classes_", None)),
-        }
-    made, layout = model.settings, model.settings.get("layout", {})
-    if settings.domain or (is_trained(made) and (settings.size or settings.mode)):
-        raise InputError("a trained model brings its own --domain, --size and --mode")
-    if settings.budgets == "std":
-        check_deviations(made)
-    return asked | {
-        "own": not is_trained(made),
-        "budgets": None if settings.budgets == "std" else settings.budgets,
-        "shape": model.input_shape,
-        "classes": _order("classes", classes, model.classes),
-        "features": _order("features", settings.features, layout.get("features")),
-        "pixels": layout.get("pixels"),
-        **{name: asked[name] or layout.get(name) for name in ("label", "size", "mode")},
-    }
+    asked = Reading(**{name: getattr(settings, name) for name in READING})
+    classes, layout = getattr(settings, "classes", ()), (metadata := metadata_of(model)).layout
+    if model is None and classes:
+        raise InputError("--classes gives the order of your own model's outputs")
+    if isinstance(model, Classifier):
+        if settings.domain or (metadata.is_trained and (settings.size or settings.mode)):
+            raise InputError("a trained model brings its own --domain, --size and --mode")
+        if settings.budgets == "std":
+            check_deviations(metadata)
+            asked = replace(asked, budgets=None)
+        asked = replace(asked, shape=model.input_shape)
+    if model is not None and not settings.rules:  # with rules, some outputs may be no classes
+        asked = replace(asked, scores=functools.cache(functools.partial(count_scores, model)))
+    # A user's module may state its columns and classes under scikit-learn's names.
+    features = getattr(model, "feature_names_in_", layout.features)
+    stated = model.classes if isinstance(model, Classifier) else getattr(model, "classes_", None)
+    return replace(
+        asked,
+        own=model is not None and not metadata.is_trained,
+        features=agreed_order("features", settings.features, features),
+        classes=agreed_order("classes", classes, stated),
+        pixels=layout.pixels,
+        label=asked.label or layout.label,
+        size=asked.size or layout.size,
+        mode=asked.mode or layout.mode,
+    )
 
 
 def choose_data(
     settings: Options,
-    made: dict[str, Any],
+    origin: Origin,
+    reading: Reading,
     loaded: Dataset | None = None,
     tests: bool = True,
-    **reading: Any,
 ) -> tuple[str, Dataset]:
     """The data set's name, and its content with no training sample in the test set.
 
-    `made` is a checkpoint's settings, or empty. Without `tests`, the test set is left as it is.
+    `origin` is a checkpoint's metadata, or empty. Without `tests`, the test set is left as it is.
     """
-    name = settings.dataset or str(made.get("dataset", NAMES[0])).removesuffix(HELD_OUT)
+    name = settings.dataset or (origin.dataset or NAMES[0]).removesuffix(HELD_OUT)
     if not settings.dataset and name not in NAMES:
         raise InputError(f"the model was trained on {name!r}; name the data to test it on")
-    if not reading:
-        features = _order("features", settings.features, made.get("layout", {}).get("features"))
-        reading = expectations(settings, None) | {"features": features}
-        reading["own"] = bool(getattr(settings, "own_encoder", None))
-    data = loaded or load_dataset(name, settings.data_dir, **reading)
+    data = loaded or load_dataset(name, settings.data_dir, reading)
     if settings.checkpoint:
-        return name, held_out.for_checkpoint(data, made, settings.validation)
+        return name, held_out.for_checkpoint(data, origin, settings.validation)
     return name, held_out.for_training(data, settings.validation, tests)
 
 
@@ -117,14 +111,15 @@ def file_certificate(found: Certificate, samples: Split, eps: float) -> Certific
     return replace(found, radius=radius, certified=found.certified & (radius >= eps), eps=eps)
 
 
-def default_budget(settings: Settings, made: dict[str, Any]) -> float:
-    """The model's own, while it still means the same."""
+def with_budget(settings: Settings, metadata: Metadata) -> Settings:
+    """The settings with a checked norm and eps. Each defaults to the model's own, eps only if
+    the norm and the units are the model's too."""
+    norm, eps = settings.norm or metadata.norm or "linf", 0.1
     if settings.budgets not in (None, "std", "raw"):
-        return 1.0
-    other_units = settings.budgets == "raw" and made.get("units")
-    return made.get("eps", 0.1) if made.get("norm") == settings.norm and not other_units else 0.1
-
-
-def own_units(made: dict[str, Any]) -> tuple[list[float] | None, str | None]:
-    """The units that a model was trained in, and what they count."""
-    return made.get("units"), made.get("layout", {}).get("unit")
+        eps = 1.0
+    elif norm == metadata.norm and not (settings.budgets == "raw" and metadata.units):
+        eps = eps if metadata.eps is None else metadata.eps
+    budgets = list(dict.fromkeys(settings.eps or [eps]))
+    for each in budgets:
+        check_budget(norm, each)
+    return replace(settings, norm=norm, eps=budgets)

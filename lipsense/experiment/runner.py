@@ -2,13 +2,12 @@
 
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
 
 from lipsense import backends, distributed
 from lipsense.backends.regional import Grid
@@ -19,14 +18,12 @@ from lipsense.errors import InputError
 from lipsense.experiment import checkpoints
 from lipsense.experiment.evaluation import Outcome, evaluate
 from lipsense.experiment.folder import describe_run
-from lipsense.experiment.held_out import RECORD
 from lipsense.experiment.inputs import (
     choose_data,
-    default_budget,
-    expectations,
     file_certificate,
-    is_trained,
-    own_units,
+    metadata_of,
+    reading_for,
+    with_budget,
 )
 from lipsense.experiment.results import Layout, Results, file_stem
 from lipsense.experiment.settings import READING, Settings
@@ -39,7 +36,6 @@ from lipsense.reporting.plots import radius_plots
 from lipsense.reporting.tables import show_budget
 from lipsense.rules import reasoner_for
 from lipsense.storage import model_file
-from lipsense.threat import check_budget
 from lipsense.training import trainer
 from lipsense.training.objective import Objective
 
@@ -74,33 +70,27 @@ class Experiment:
         if settings.epochs and settings.seconds:
             raise InputError("give --epochs or --seconds, not both")
         self.device, given = choose_device(settings.device), checkpoints.read_checkpoint(settings)
-        made = given.settings if isinstance(given, Classifier) else {}
-        self.norm = settings.norm or made.get("norm", "linf")
-        settings = replace(settings, norm=self.norm)
-        for eps in settings.eps or [0]:
-            check_budget(self.norm, eps)
-        reading = expectations(settings, given)
-        reading["test_only"] = is_trained(made) and not settings.validation
-        dataset, self.data = choose_data(settings, made, data, tests, **reading)
-        self.loaded = None if given is None else self._fitted(given, settings, reading)
-        names = (
-            [str(self.loaded.settings.get("backend", "checkpoint"))]
-            if self.loaded
-            else settings.backend
-        )
+        metadata = metadata_of(given)
+        settings = with_budget(settings, metadata)
+        reading = reading_for(settings, given)
+        reading = replace(reading, test_only=metadata.is_trained and not settings.validation)
+        dataset, data = choose_data(settings, metadata, reading, data, tests)
+        if isinstance(given, Classifier) and reading.budgets is None:  # count eps in its units
+            layout = replace(data.layout, unit=metadata.layout.unit)
+            data = replace(data, units=metadata.units, layout=layout)
+        self.data, self.loaded, names = data, None, settings.backend
+        if given is not None:
+            self.loaded = checkpoints.fitted(given, settings, data, reading.classes)
+            self.loaded.metadata = checkpoints.metadata_to_save(self.loaded, settings, data)
+            names = [str(self.loaded.metadata.backend or "checkpoint")]
         self.settings = replace(
             settings,
             dataset=dataset,
-            backend=list(dict.fromkeys(names or [_default_backend(self.norm, self.data)])),
+            backend=list(dict.fromkeys(names or [_default_backend(settings.norm, data)])),
             certifier=list(dict.fromkeys(settings.certifier)),
-            eps=list(dict.fromkeys(settings.eps or [default_budget(settings, made)])),
             seed=list(dict.fromkeys(settings.seed)),
         )
-        self.units, self.unit = self.data.units, self.data.layout.get("unit")
-        if made and reading["budgets"] is None:
-            self.units, self.unit = own_units(made)
         if self.loaded:
-            self._remember_inputs(self.loaded)
             self.reasoner = self.loaded.to(self.device).reasoner
         else:
             # A user's architecture has an output for each class, and none for shipped attributes.
@@ -129,13 +119,12 @@ class Experiment:
     def open(self, layout: Layout) -> Results:
         """The output folder, which a `with` statement locks."""
         rules = self.reasoner.kb.text if self.reasoner else None
-        columns = {key: value for key, value in self.data.layout.items() if key != RECORD}
-        inputs: dict[str, object] = {"units": self.units, "columns": columns}
+        columns = self.data.layout.as_dict()
+        columns.pop("training_samples", None)
+        inputs: dict[str, Any] = {"units": self.data.units, "columns": columns}
         if self.loaded:
-            inputs["checkpoint content"] = model_file.fingerprint(self.loaded)
-        elif (
-            distributed.size() > 1
-        ):  # batches are split otherwise, so training would take another path
+            inputs["checkpoint"] = model_file.fingerprint(self.loaded)
+        elif distributed.size() > 1:  # it decides how batches are split, and so the weights
             inputs["number of processes"] = distributed.size()
         run = describe_run(self.settings, self.data, rules, self.device, **inputs)
         if any(other != run["inputs"] for other in distributed.gather(lambda: run["inputs"])):
@@ -161,10 +150,11 @@ class Experiment:
                 "backend": name,
                 "seed": seed,
                 "model": f"{stem}.safetensors",
-                "unit": self.unit,
+                "unit": self.data.layout.unit,
                 "overlap": self.data.overlap,
+                "train_seconds": model.metadata.train_seconds,
+                "epochs": model.metadata.epochs,
             }
-            fields |= {key: model.settings.get(key) for key in ("train_seconds", "epochs")}
             yield fields, eps, model
 
     def train(self, name: str, eps: float, seed: int, resume_store: ResumeStore) -> Classifier:
@@ -179,17 +169,23 @@ class Experiment:
             label=f"train {name}, eps {show_budget(eps)}",
             resume_store=resume_store,
         )
-        model.settings |= {"backend": name, "seed": seed}
+        model.metadata = replace(model.metadata, backend=name, seed=seed)
         return model
 
     def _evaluate(
         self, model: Classifier, eps: float, fields: tables.Row, results: Results
     ) -> None:
         names = {} if self.test.names is None else {"sample": self.test.names}
-        certifiers = self.settings.certifier or [default_certifier(model, self.norm)]
-        units = self.units or "raw"
+        certifiers = self._certifiers(model)
+        units = self.data.units or "raw"
         for variant, methods in self._variants(model):
-            how = self.norm, self.test.padded(eps, self.norm), certifiers, methods, fields["seed"]
+            how = (
+                self.settings.norm,
+                self.test.padded(eps, self.settings.norm),
+                certifiers,
+                methods,
+                fields["seed"],
+            )
             resume_store = results.resume_store / file_stem(
                 fields["backend"], eps, fields["seed"], *methods
             )
@@ -202,35 +198,8 @@ class Experiment:
         found = file_certificate(outcome.certificate, self.test, eps)
         return replace(outcome, certificate=found, certified=outcome.certified & found.certified)
 
-    def _remember_inputs(self, model: Classifier) -> None:
-        """The saved copy of a checkpoint reads data, and counts eps, as this run does."""
-        made, settings = model.settings, self.settings
-        layout = made.get("layout", {})
-        if not is_trained(made):
-            read = {key: self.data.layout.get(key) for key in ("features", "label")}
-            read |= {"size": settings.size, "mode": settings.mode}
-            layout = layout | {key: value for key, value in read.items() if value}
-        if "eps" not in made or made.get("units") != self.units:
-            made = made | {"eps": settings.eps[0], "units": self.units}
-            if made.setdefault("norm", self.norm) != self.norm:
-                made |= {"norm": self.norm, "certifier": default_certifier(model, self.norm)}
-            layout = layout | {"unit": self.unit}
-        model.settings = made | {"layout": layout}
-
-    def _fitted(self, model: nn.Module, settings: Settings, reading: dict[str, Any]) -> Classifier:
-        """The checkpoint, checked against the data and under any new rules."""
-        data = self.data
-        if not isinstance(model, Classifier):
-            classes = reading["classes"] or data.classes
-            example = data.test[data.test.spread_sample(32)].x
-            model = checkpoints.own_model(settings, model, example, data.domain, classes)
-        checkpoints.check_checkpoint(settings, model.settings, model.classes, data)
-        if settings.seconds or settings.regions or settings.learn_weights:
-            raise InputError(
-                "--seconds, --regions and --learn-weights do not apply to a --checkpoint"
-            )
-        model.classes = model.classes or data.classes
-        return checkpoints.with_settings(model, settings)
+    def _certifiers(self, model: Classifier) -> Sequence[str]:
+        return self.settings.certifier or [default_certifier(model, self.settings.norm)]
 
     def _variants(self, model: Classifier) -> list[tuple[Classifier, list[Any]]]:
         """Each way of deciding, with its bounds' methods."""
@@ -240,7 +209,9 @@ class Experiment:
 
     def _backend(self, name: str, eps: float) -> tuple[backends.Backend, Dataset, Reasoner]:
         assert self.reasoner is not None  # only a checkpoint may lack one
-        task = trainer.task_for(self.data, self.reasoner, self.norm, eps, self.settings.preset)
+        task = trainer.task_for(
+            self.data, self.reasoner, self.settings.norm, eps, self.settings.preset
+        )
         create, cuts = functools.partial(backends.create, name), self.settings.regions
         if cuts and len(task.input_shape) == 1:
             raise InputError("--regions cuts images, and these samples are vectors")
@@ -255,9 +226,16 @@ class Experiment:
             model = self.loaded or trainer.assemble(*self._backend(name, self.settings.eps[0]), 2)
             if (found := model(example).shape[1]) != len(self.data.classes):
                 raise InputError(f"it has {found} classes, and the data {len(self.data.classes)}")
-            for certifier in self.settings.certifier or [default_certifier(model, self.norm)]:
-                units = self.units or "raw"
-                certify(model, example, self.norm, certifier=certifier, units=units, search=False)
+            for certifier in self._certifiers(model):
+                units = self.data.units or "raw"
+                certify(
+                    model,
+                    example,
+                    self.settings.norm,
+                    certifier=certifier,
+                    units=units,
+                    search=False,
+                )
         except InputError as error:
             raise InputError(f"{name}: {error}") from None
 
@@ -280,7 +258,7 @@ def train(
     settings = Settings(norm=norm, eps=[eps], dataset="given", **chosen | options)  # type: ignore[arg-type]
     with distributed.joined(), torch.random.fork_rng():
         if not isinstance(data, Dataset):
-            data = load_dataset(data, settings.data_dir, **expectations(settings, None))
+            data = load_dataset(data, settings.data_dir, reading_for(settings, None))
         elif unused := [name for name in READING if name in options]:
             raise InputError(f"the data is loaded already, so give {unused[0]} to load_dataset")
         experiment = Experiment(settings, data, tests=False)

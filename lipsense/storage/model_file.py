@@ -19,7 +19,7 @@ from lipsense.reasoning.interface import Interface
 from lipsense.reasoning.knowledge_base import KnowledgeBase
 from lipsense.storage import limits
 
-_FIELDS = ("input_shape", "domain", "classes", "columns", "settings")
+_FIELDS = ("input_shape", "domain", "classes", "columns")
 
 
 def _describe_layer(layer: nn.Module) -> Any:
@@ -44,7 +44,7 @@ def describe(model: Classifier) -> Header:
         }
     if model.precision != OWN:
         header["precision"] = asdict(model.precision)
-    return header | {name: getattr(model, name) for name in _FIELDS}
+    return header | {n: getattr(model, n) for n in _FIELDS} | {"settings": dict(model.settings)}
 
 
 def _build(description: Any, tensors: Tensors) -> nn.Module:
@@ -80,7 +80,7 @@ def assemble(header: Header, tensors: Tensors) -> Classifier:
         kb = KnowledgeBase.parse(stored["rules"], stored["sensors"], **facts)
         interface = Interface(**stored["interface"]) if stored.get("interface") else None
         reasoner = Reasoner(kb, stored["class_atoms"], stored["decision"], interface)
-    fields = {name: header[name] for name in _FIELDS}
+    fields = {name: header[name] for name in (*_FIELDS, "settings")}
     precision = Precision(**header.get("precision", {}))
     return Classifier(network, reasoner, **fields, precision=precision).eval()
 

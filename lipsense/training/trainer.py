@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from lipsense.backends import Backend, Task
 from lipsense.data import Dataset
+from lipsense.io.metadata import Metadata
 from lipsense.io.resuming import ResumeStore
 from lipsense.layers import Affine
 from lipsense.model import Classifier
@@ -64,15 +65,15 @@ def assemble(backend: Backend, data: Dataset, reasoner: Reasoner, samples: int) 
         input_shape=task.input_shape,
         domain=data.domain,
         classes=data.classes,
-        settings={
-            "dataset": data.name,
-            "norm": task.norm,
-            "eps": task.eps,
-            "units": data.units,
-            "layout": data.layout,
-            "preset": task.preset,
-            "certifier": backend.certifier,
-        },
+        settings=Metadata(
+            dataset=data.name,
+            norm=task.norm,
+            eps=task.eps,
+            units=data.units,
+            layout=data.layout,
+            preset=task.preset,
+            certifier=backend.certifier,
+        ),
     ).eval()
 
 
@@ -119,6 +120,6 @@ def train(
     if objective.weights is not None:
         reasoner = reasoner.replace(kb=reasoner.kb.with_weights(objective.weights.detach()))
     model = assemble(backend, data, reasoner, _STATISTICS_SAMPLES)
-    model.settings["epochs"] = done.seen / len(split)
-    model.settings["train_seconds"] = time.perf_counter() - start
+    epochs, seconds = done.seen / len(split), time.perf_counter() - start
+    model.metadata = replace(model.metadata, epochs=epochs, train_seconds=seconds)
     return model

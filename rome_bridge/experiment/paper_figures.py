@@ -13,6 +13,7 @@ from rome_bridge.experiment.figures import FIGURES, FigureSetup
 from rome_bridge.experiment.reference import BESIDE, read_reference
 from rome_bridge.experiment.scenario import Scenario
 from rome_bridge.experiment.settings import FigureSettings
+from rome_bridge.models.link import LinkMetadata
 
 _TRACES = ("figure*.*", "table3.*", "section4.*", "reference.p[nd][gf]")
 
@@ -50,7 +51,7 @@ def _reports(rows: list[Row], published: list[Row], title: str) -> dict[str, byt
 @torch.no_grad()
 def draw_all(settings: FigureSettings) -> Path:
     published = read_reference(settings.reference) if settings.reference else []
-    scenario = Scenario(settings, {})
+    scenario = Scenario(settings, LinkMetadata())
     run = describe_run(settings, scenario.data, None, scenario.device)
     del run["settings"]["figure"], run["settings"]["reference"]  # later runs may add either
     needed = [figure for figure, _ in BESIDE.values()] if published else []

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 from lipsense.distributed import progress_bar
 from lipsense.errors import InputError
 from lipsense.experiment.checkpoints import check_checkpoint
-from lipsense.experiment.folder import describe_run
+from lipsense.experiment.folder import describe_run, file_digest
 from lipsense.experiment.results import Results, file_stem
 from lipsense.model import Classifier
 from lipsense.rules import reasoner_for
@@ -22,7 +23,7 @@ from rome_bridge.experiment.settings import JammingSettings
 from rome_bridge.jammers import Gaussian, Generated, Jammer
 from rome_bridge.models import storage
 from rome_bridge.models.ensemble import Ensemble
-from rome_bridge.models.link import Link
+from rome_bridge.models.link import Link, LinkMetadata
 from rome_bridge.models.networks import DecidingEncoder
 from rome_bridge.training.system import RESNET, System, sensor_backend
 from rome_bridge.training.transmitters import codeword_control, untrained_baseline
@@ -47,14 +48,15 @@ class Jamming:
             self.loaded = storage.load(settings.checkpoint)
             if not isinstance(self.loaded, Link):
                 raise InputError(f"{settings.checkpoint} holds one part, and not a whole link")
-        self.scenario = scenario = Scenario(settings, self.loaded.settings if self.loaded else {})
+        metadata = self.loaded.metadata if self.loaded else LinkMetadata()
+        self.scenario = scenario = Scenario(settings, metadata)
         self.rules = None
         if self.loaded:
             self.cells = self._checkpoint_cells(self.loaded.to(scenario.device))
         else:
             if settings.rules:
                 self.rules = reasoner_for(scenario.data.classes, None, settings.rules)
-            given = scenario.data.layout.get("symbols")  # co-training would replace their encoder
+            given = scenario.data.layout.symbols  # co-training would replace their encoder
             modes = settings.encoder or (("frozen",) if given else ("frozen", "co-trained"))
             pairs = itertools.product(settings.backend or ("groupsort", RESNET), modes)
             self.cells = [cell for cell in dict.fromkeys(pairs) if cell != (RESNET, "co-trained")]
@@ -66,7 +68,8 @@ class Jamming:
     def run(self) -> Results:
         settings, scenario = self.settings, self.scenario
         text = self.rules.kb.text if self.rules else None
-        run = describe_run(settings, scenario.data, text, scenario.device)
+        checkpoint = file_digest(settings.checkpoint)
+        run = describe_run(settings, scenario.data, text, scenario.device, checkpoint)
         with Results(settings.out, run | {"data": scenario.title}, LAYOUT) as results:
             for seed in dict.fromkeys(settings.seed):
                 system = scenario.system(results.folder, seed, self.rules)
@@ -86,10 +89,10 @@ class Jamming:
         results.publish()
 
     def _checkpoint_cells(self, link: Link) -> list[tuple[str, str]]:
-        settings, metadata = self.settings, link.settings
+        settings, metadata = self.settings, link.metadata
         check_checkpoint(settings, metadata, link.classes, self.scenario.data)
-        backend = metadata.setdefault("backend", "checkpoint")
-        cell = str(backend), str(metadata.setdefault("encoder", "own"))
+        cell = str(metadata.backend or "checkpoint"), str(metadata.encoder or "own")
+        link.metadata = replace(metadata, backend=cell[0], encoder=cell[1])
         if settings.rules or set(settings.encoder) - {cell[1]}:
             raise InputError(f"the checkpoint brings its own rules and its {cell[1]} encoder")
         link.encode(self.scenario.test.x[:1])
@@ -104,7 +107,7 @@ class Jamming:
         scenario, images = self.scenario, self.scenario.test.x[:1]
         if self.loaded:
             signal, expert = self.loaded.encode(images), self.loaded.receiver.members[0]
-            own = expert.settings.get("certifier")
+            own = expert.metadata.certifier
         else:
             baseline = untrained_baseline(scenario.data, scenario.preset.baseline).eval()
             signal = baseline.encoder(images.cpu())
@@ -133,18 +136,18 @@ class Jamming:
             encoder, receiver = codeword_control(baseline, system.context(baseline.encoder).shape)
         else:
             encoder, receiver = system.encoder(backend, mode), system.receiver(backend, mode)
-        metadata = {
-            "dataset": scenario.data.name,
-            "layout": scenario.data.layout,
-            "domain": scenario.data.domain,
-            "preset": self.settings.preset,
-            "channel": scenario.channel.name,
-            "snr_db": scenario.channel.snr_db,
-            "threat": scenario.threat.name,
-            "seed": system.seed,
-            "train_seconds": sum(system.stages.used.values()),
-        }
-        metadata = (loaded.settings if loaded else metadata) | {"backend": backend, "encoder": mode}
+        metadata = LinkMetadata(
+            dataset=scenario.data.name,
+            layout=scenario.data.layout,
+            domain=scenario.data.domain,
+            preset=self.settings.preset,
+            channel=scenario.channel.name,
+            snr_db=scenario.channel.snr_db,
+            threat=scenario.threat.name,
+            seed=system.seed,
+            train_seconds=sum(system.stages.used.values()),
+        )
+        metadata = replace(loaded.metadata if loaded else metadata, backend=backend, encoder=mode)
         return Link(encoder, receiver, scenario.test.x.shape[1:], scenario.data.classes, metadata)
 
     @torch.no_grad()
@@ -177,7 +180,7 @@ class Jamming:
         scenario = self.scenario
         trial, jobs = self._trial(link, system), self._jobs(cell["backend"])
         fields = cell | {
-            "train_seconds": link.settings.get("train_seconds"),
+            "train_seconds": link.metadata.train_seconds,
             "snr_db": scenario.channel.snr_db,
             "channel": scenario.channel.name,
             "threat": scenario.threat.name,

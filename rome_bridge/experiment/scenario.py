@@ -3,16 +3,16 @@
 import math
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from lipsense.data import Split
 from lipsense.devices import choose_device
 from lipsense.errors import InputError
-from lipsense.experiment.inputs import choose_data
+from lipsense.experiment.inputs import agreed_order, choose_data, reading_for
 from lipsense.io.plugins import user_module
 from lipsense.reasoning.decision import Reasoner
 from rome_bridge.channel import Channel
 from rome_bridge.experiment.settings import LinkOptions
+from rome_bridge.models.link import LinkMetadata
 from rome_bridge.models.recorded import encoded
 from rome_bridge.presets import PRESETS
 from rome_bridge.threat import threat_named
@@ -21,14 +21,17 @@ from rome_bridge.training.system import System
 
 
 class Scenario:
-    """`metadata` is a checkpoint's settings, which supply the defaults."""
+    """`metadata` is a checkpoint's, and supplies the defaults."""
 
-    def __init__(self, options: LinkOptions, metadata: dict[str, Any]) -> None:
+    def __init__(self, options: LinkOptions, metadata: LinkMetadata) -> None:
         self.options, self.device = options, choose_device(options.device)
-        snr_db = metadata.get("snr_db", 13.0) if options.snr is None else options.snr
-        self.channel = Channel(options.channel or metadata.get("channel", "awgn"), snr_db)
-        self.threat = threat_named(options.threat or metadata.get("threat", "energy"))
-        self.data = choose_data(options, metadata)[1]
+        snr_db = next(snr for snr in (options.snr, metadata.snr_db, 13.0) if snr is not None)
+        self.channel = Channel(options.channel or metadata.channel or "awgn", snr_db)
+        self.threat = threat_named(options.threat or metadata.threat or "energy")
+        features = agreed_order("features", options.features, metadata.layout.features)
+        reading = reading_for(options, None)
+        reading = replace(reading, features=features, own=bool(options.own_encoder))
+        self.data = choose_data(options, metadata, reading)[1]
         if options.own_encoder:
             own = user_module(options.own_encoder, options.weights, "encoder").to(self.device)
             self.data = encoded(self.data, own, self.device)
@@ -36,7 +39,7 @@ class Scenario:
             raise InputError("--weights goes with --own-encoder")
         single = (Split(split.x.float(), split.y) for split in (self.data.train, self.data.test))
         self.data = replace(self.data, train=next(single), test=next(single))
-        self.preset = PRESETS[metadata.get("preset", options.preset)]
+        self.preset = PRESETS[metadata.preset or options.preset]
         if options.epochs:
             samples = math.ceil(options.epochs * len(self.data.train))
             self.preset = replace(

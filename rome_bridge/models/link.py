@@ -1,20 +1,35 @@
 """A trained system, from the image to the class."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from lipsense.io.metadata import Origin, checked, is_text
 from lipsense.model import check_range, check_shape
 from lipsense.network import CHUNK
+from lipsense.threat import Domain
 from rome_bridge.channel import as_signal
 from rome_bridge.models.ensemble import Ensemble
 from rome_bridge.models.networks import Part
 
 
+@dataclass(frozen=True, kw_only=True)
+class LinkMetadata(Origin):
+    """A link's origin, the range of its inputs, and the channel and jammer of its training."""
+
+    domain: Domain = (0.0, 1.0)
+    channel: str | None = checked(is_text)
+    snr_db: float | None = checked(lambda snr_db: isinstance(snr_db, int | float))
+    threat: str | None = checked(is_text)
+    encoder: str | None = None  # how it was trained, such as "frozen"
+
+
 class Link(Part):
-    """An encoder and its receiver. `settings` records how they were made."""
+    """An encoder and its receiver. `metadata` records how they were made."""
 
     stored = ("encoder", "receiver", "input_shape", "classes", "settings")
 
@@ -24,12 +39,17 @@ class Link(Part):
         receiver: Ensemble,
         input_shape: Sequence[int],
         classes: Sequence[str],
-        settings: dict[str, Any],
+        settings: Mapping[str, Any] | LinkMetadata,
     ) -> None:
         super().__init__()
-        self.encoder, self.receiver, self.settings = encoder, receiver, settings
+        self.encoder, self.receiver, self.metadata = encoder, receiver, LinkMetadata.read(settings)
         self.input_shape, self.classes = tuple(input_shape), list(classes)
         self.eval()
+
+    @property
+    def settings(self) -> Mapping[str, Any]:
+        """`metadata` as a model file stores it. It is read-only."""
+        return MappingProxyType(self.metadata.as_dict())
 
     def train(self, mode: bool = True) -> "Link":
         return super().train(False)
@@ -39,8 +59,7 @@ class Link(Part):
         """Images in [0, 1], or a recording's symbols -> the signal to send."""
         if isinstance(images, Tensor) and images.is_complex():
             images = as_signal(images)[..., None, None]
-        domain = self.settings.get("domain", (0, 1))
-        check_shape(images, self.input_shape, domain)
-        check_range(images, domain)
+        check_shape(images, self.input_shape, self.metadata.domain)
+        check_range(images, self.metadata.domain)
         with torch.autocast(images.device.type, enabled=False):
             return torch.cat([self.encoder(part) for part in images.float().split(CHUNK)])

@@ -63,5 +63,5 @@ def encoded(data: Dataset, encoder: nn.Module, device: torch.device) -> Dataset:
         Split(collect(signals(split), "the encoder's output").x, split.y)
         for split in (data.train, data.test)
     )
-    layout = data.layout | {"symbols": True}
+    layout = replace(data.layout, symbols=True)
     return replace(data, train=train, test=test, shift=0, flip=False, domain=None, layout=layout)

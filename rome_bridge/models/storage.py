@@ -1,6 +1,7 @@
 """Model files for links and their parts: a tree of constructor arguments, and the tensors."""
 
 import os
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -25,7 +26,7 @@ _KINDS = {kind.__name__: kind for kind in _PARTS}
 
 def _describe(value: Any) -> Header:
     if not isinstance(value, nn.Module):
-        return {"value": value}
+        return {"value": dict(value) if isinstance(value, Mapping) else value}
     if type(value) is Classifier:
         return {"classifier": model_file.describe(value)}
     if type(value) is nn.ModuleList:

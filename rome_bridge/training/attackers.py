@@ -13,7 +13,7 @@ from rome_bridge.training.context import TrainingContext
 
 def untrained_generator(context: TrainingContext, anticipates: bool) -> Generator:
     sizes, width = context.preset.baseline, context.preset.generator_width
-    if width is None and not context.images.layout.get("symbols"):
+    if width is None and not context.images.layout.symbols:
         return Generator(
             list(context.images.train.x.shape[1:]), sizes.stem, sizes.stages, anticipates
         )

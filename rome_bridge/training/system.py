@@ -163,7 +163,7 @@ class System:
             return sensor(examples, None, levels.centres[0], 0.4)
 
         detector = stage("sensing-detector", train_detector, backend, mode)
-        certifier = "interval" if detector.settings["certifier"] == "interval" else "radius"
+        certifier = "interval" if detector.metadata.certifier == "interval" else "radius"
         train = functools.partial(balance, experts, detector, certifier, context)
         return stage("ensemble", train, backend, mode)
 

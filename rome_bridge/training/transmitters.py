@@ -27,7 +27,7 @@ _TRUNK_SLOWDOWN = 30  # against the rate at which the baseline first trained
 
 
 def untrained_baseline(data: Dataset, sizes: BaselineSizes) -> Baseline:
-    if data.layout.get("symbols"):
+    if data.layout.symbols:
         given = Recorded.fitting(data.train.shape)
         return Baseline(given, ResNet(given.shape[0], sizes.expert_width, len(data.classes)))
     images = data.train.x

@@ -71,6 +71,18 @@ def test_a_bad_header(tmp_path, edit, cause):
         lipsense.load(path)
 
 
+def test_settings_survive_a_load_and_a_save(tmp_path):
+    settings = {"mine": [1, {"a": None}], "eps": 0.0, "units": None, "seed": "any"}
+    settings["layout"] = {"pixels": False, "label": None, "camera": "left"}
+    lipsense.save(lipsense.Classifier(nn.Linear(3, 2), settings=settings), tmp_path / "a")
+    lipsense.save(lipsense.load(tmp_path / "a"), tmp_path / "b")
+    model = lipsense.load(tmp_path / "b")
+    assert model.settings == settings
+    assert (model.metadata.eps, model.metadata.layout.pixels) == (0, False)
+    with pytest.raises(TypeError):
+        model.settings["eps"] = 1
+
+
 def test_truncated_and_foreign_files(tmp_path):
     lipsense.save(nn.Linear(3, 2), path := tmp_path / "m")
     for content in path.read_bytes()[:-4], safetensors.torch.save({"w": torch.ones(1)}), b"":

@@ -104,7 +104,9 @@ def test_a_model_with_only_a_digest_is_still_protected(trained, capsys):
     np.savez("repeats.npz", x=x, y=Y[:100])
     plain.test.x[0] = plain.train.x[0]
     model = lipsense.load(trained)
-    model.settings |= {"dataset": "first.npz", "layout": {"digest": plain.digest}}
+    settings = model.settings | {"dataset": "first.npz", "layout": {"digest": plain.digest}}
+    about = {name: getattr(model, name) for name in ("input_shape", "domain", "classes")}
+    model = lipsense.Classifier(model.network, model.reasoner, **about, settings=settings)
     lipsense.save(model, "old")
     main("certify", "old", "repeats.npz", "--out", "out")
     assert row_in("out")["samples"] == 19

@@ -176,7 +176,7 @@ def test_a_coordinate_is_not_taken_for_the_label(table):
     text = "x,y,kind\n" + "".join(f"{n},{n % 3},{n % 2}\n" for n in range(30))
     with pytest.raises(InputError, match="--label"):
         table(text)
-    assert table(text.replace("kind", "class")).layout["features"] == ["x", "y"]
+    assert table(text.replace("kind", "class")).layout.features == ["x", "y"]
 
 
 @pytest.mark.parametrize(

@@ -32,7 +32,7 @@ class _InOwnDtype(torch.nn.Module):
 
 
 def _against_forward(name: str, model: Classifier, samples: Split, device: torch.device) -> Rows:
-    rows, norm = [], model.settings["norm"]
+    rows, norm = [], str(model.metadata.norm)
     for batch in _BATCHES:
         x = samples.x[torch.arange(batch) % len(samples)]
         plain = median_seconds(functools.partial(torch.no_grad()(model.logits), x), device)
@@ -45,7 +45,7 @@ def _against_forward(name: str, model: Classifier, samples: Split, device: torch
 
 
 def _against_lirpa(model: Classifier, samples: Split, device: torch.device) -> Rows:
-    norm, each = model.settings["norm"], {}
+    norm, each = str(model.metadata.norm), {}
     for name, images in _IMAGES.items():
         x = samples.x[samples.spread_sample(images)]
         job = functools.partial(

@@ -34,8 +34,9 @@ class _Bench:
         """Samples a second over a whole schedule without its final statistics, and the seconds."""
         backend.finish = lambda x: nn.Flatten()  # type: ignore[method-assign]
         model = trainer.train(backend.to(self.device), self.data, self.reasoner, seconds=seconds)
-        taken = model.settings["train_seconds"]
-        return model.settings["epochs"] * len(self.data.train) / taken, taken
+        epochs, taken = model.metadata.epochs, model.metadata.train_seconds
+        assert epochs is not None and taken
+        return epochs * len(self.data.train) / taken, taken
 
     def row(self, backend: backends.Backend) -> dict[str, float | None]:
         self.rate(backend, _SECONDS / 15)  # compiles

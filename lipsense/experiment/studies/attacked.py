@@ -86,7 +86,7 @@ def _cell(study: Study, table: Tensor, poison: float, name: str, eps: float, see
             layers.Regions([[]] * count, [each.network for each in sensors]),
             reasoner.replace(interface=Interface(threshold=0.5, floor=floor, mask=mask)),
             domain=study.data.domain,
-            settings=sensors[0].settings,
+            settings=sensors[0].metadata,
         )
         (outcome,) = evaluate(model, test, norm, eps, [None], [None], seed, steps=10, restarts=1)
         ahead = certify(
@@ -103,7 +103,7 @@ def _cell(study: Study, table: Tensor, poison: float, name: str, eps: float, see
             "defence": _defence(model, test, norm, eps),
             "flagged": model.flagged(test.x).double().mean().item(),
             "guaranteed": guaranteed.double().mean().item(),
-            "train_seconds": sum(each.settings["train_seconds"] for each in sensors),
+            "train_seconds": sum(each.metadata.train_seconds or 0 for each in sensors),
         }
         study.results.add(fields, outcome, study.experiment.index, test.y)
 

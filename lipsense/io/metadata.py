@@ -1,0 +1,104 @@
+"""What a model records about how it was made. Files store it under the key `settings`."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any, Self
+
+from lipsense.errors import InputError
+
+
+def is_text(value: Any) -> bool:
+    return isinstance(value, str)
+
+
+def _is_amount(value: Any) -> bool:
+    return isinstance(value, int | float) and 0 <= value < 1e300
+
+
+def _list_of(is_valid: Callable[[Any], bool]) -> Callable[[Any], bool]:
+    return lambda values: isinstance(values, list | tuple) and all(map(is_valid, values))
+
+
+def checked(is_valid: Callable[[Any], bool]) -> Any:
+    """An optional field whose value must pass this test."""
+    return field(default=None, metadata={"is_valid": is_valid})
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Record:
+    """`stored` is the mapping that it was read from, which keeps the keys that are no fields."""
+
+    stored: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        for each in fields(self):
+            value, is_valid = getattr(self, each.name), each.metadata.get("is_valid")
+            if is_valid and value is not None and not is_valid(value):
+                raise InputError(f"the model's setting {each.name} is {value!r}")
+
+    @classmethod
+    def read(cls, stored: Mapping[str, Any] | Self | None) -> Self:
+        if stored is None or isinstance(stored, cls):
+            return stored or cls()
+        if not isinstance(stored, Mapping):
+            raise InputError(f"settings must map names to values, got {stored!r}")
+        known = {}
+        for each in (each for each in fields(cls)[1:] if each.name in stored):
+            value = stored[each.name]
+            value = value.tolist() if hasattr(value, "tolist") else value
+            known[each.name] = each.default.read(value) if each.name == "layout" else value  # type: ignore[union-attr]
+        return cls(stored=dict(stored), **known)
+
+    def as_dict(self) -> dict[str, Any]:
+        """The file form. A field at its default is left out, unless it was read."""
+        found = dict(self.stored)
+        for each in fields(self)[1:]:
+            if (value := getattr(self, each.name)) != each.default or each.name in found:
+                found[each.name] = value.as_dict() if isinstance(value, _Record) else value
+        return found
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataLayout(_Record):
+    """How the training data was read, so that more files can be read in the same way."""
+
+    features: Sequence[str] | None = checked(_list_of(is_text))  # a table's columns, in order
+    label: str | None = checked(is_text)  # a table's column of classes
+    size: Sequence[int] | None = checked(_list_of(lambda side: type(side) is int and side > 0))
+    mode: str | None = checked(is_text)  # Pillow's "L" or "RGB"
+    pixels: bool | None = None  # whether the values are bytes divided by 255
+    symbols: bool | None = None  # whether they are a transmitter's complex symbols
+    unit: str | None = checked(lambda unit: unit in ("std", "budgets"))  # what eps counts
+    digest: str | None = None  # of the source, if the test set was cut from it
+    training_samples: str | None = checked(is_text)  # their hashes, from `hashing.encode`
+
+
+@dataclass(frozen=True, kw_only=True)
+class Origin(_Record):
+    """What classifiers and links both record. `dataset` is None unless lipsense trained it."""
+
+    dataset: str | None = checked(is_text)
+    layout: DataLayout = DataLayout()
+    backend: str | None = None
+    preset: str | None = None
+    seed: int | None = None
+    train_seconds: float | None = checked(_is_amount)
+
+    @property
+    def is_trained(self) -> bool:
+        return self.dataset is not None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Metadata(Origin):
+    """A classifier's origin, the budget that it was trained for, and its default certifier."""
+
+    norm: str | None = checked(is_text)
+    eps: float | None = checked(_is_amount)
+    units: Sequence[float] | None = checked(_list_of(_is_amount))  # feature i moves eps * units[i]
+    certifier: str | None = checked(is_text)
+    epochs: float | None = None
+
+    def as_dict(self) -> dict[str, Any]:
+        """A budget is always stored with its units, which are null for the data's own."""
+        return super().as_dict() | ({} if self.eps is None else {"units": self.units})
