@@ -122,9 +122,9 @@ def _predict(parser: Parser, argv: Arguments) -> None:
 
 
 def _export(parser: Parser, argv: Arguments) -> None:
-    """write a model as a torch.export program, which runs without lipsense"""
+    """write a model as ONNX or as a torch.export program, to run without lipsense"""
     parser.add_argument("model", type=Path, metavar="MODEL", help="a trained model")
-    parser.add_argument("target", type=Path, metavar="OUT.pt2", help="a new file")
+    parser.add_argument("target", type=Path, metavar="OUT", help="a new .onnx or .pt2 file")
     options = parser.read(argv)
     with plain_errors():
         from lipsense.storage.export import export_file

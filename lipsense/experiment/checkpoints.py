@@ -19,6 +19,7 @@ from lipsense.network.conversion import convert
 from lipsense.reasoning.decision import Reasoner
 from lipsense.reasoning.knowledge_base import KnowledgeBase
 from lipsense.storage import model_file
+from lipsense.storage.onnx import OnnxModule, is_onnx, read_onnx
 from lipsense.threat import Domain
 
 
@@ -28,7 +29,9 @@ def read_checkpoint(settings: Options) -> nn.Module | None:
         return user_module(str(settings.checkpoint), settings.weights, "model")
     if settings.weights:
         raise InputError("--weights goes with your own model, named as package.module:factory")
-    return model_file.load(settings.checkpoint) if settings.checkpoint else None
+    if not settings.checkpoint:
+        return None
+    return (read_onnx if is_onnx(settings.checkpoint) else model_file.load)(settings.checkpoint)
 
 
 def own_model(
@@ -37,7 +40,11 @@ def own_model(
     """With rules, its outputs are the logits of the classes, or else of every atom in order."""
     try:
         # Under rules lipsense runs the model. Otherwise its user does, in its own dtype.
-        model = Classifier(convert(module, x)) if settings.rules else as_classifier(module, x)
+        if isinstance(module, OnnxModule):
+            model = module.classifier(x.shape[1:])
+            model = Classifier(model.network) if settings.rules else model
+        else:
+            model = Classifier(convert(module, x)) if settings.rules else as_classifier(module, x)
     except InputError as error:
         if x.ndim != 4 or count_scores(module, tuple(x.shape[1:])):
             raise

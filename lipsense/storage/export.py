@@ -1,4 +1,4 @@
-"""A model as a `torch.export` program of standard operators, for use without lipsense."""
+"""A model as a `torch.export` program of standard operators or as ONNX, to run without lipsense."""
 
 import copy
 import io
@@ -13,6 +13,7 @@ from lipsense.model import Classifier, as_classifier
 from lipsense.network.frozen import run_exported
 from lipsense.reasoning.decision import Reasoner
 from lipsense.storage import model_file
+from lipsense.storage.onnx import is_onnx, require_onnx
 
 
 def _eliminate(reasoner: Reasoner, z: Tensor, allowed: Tensor, hard: bool) -> Tensor:
@@ -58,11 +59,16 @@ class _Plain(nn.Module):
 
 def export(model: nn.Module) -> torch.export.ExportedProgram:
     """The model's float64 scores, for any number of float32 or float64 inputs."""
+    return trace(model, torch.float32)
+
+
+def trace(model: nn.Module, dtype: torch.dtype) -> torch.export.ExportedProgram:
+    """`export`, with an example input of this dtype."""
     model = as_classifier(model)
     model.network = copy.deepcopy(model.network).cpu()  # the program must load on any machine
     if model.input_shape is None:
         raise InputError("export needs a Classifier with an input_shape")
-    example = torch.zeros(2, *model.input_shape)
+    example = torch.zeros(2, *model.input_shape, dtype=dtype)
     model(example)  # names a layer that does not fit
     any_batch = ({0: torch.export.Dim.DYNAMIC},)
     program = torch.export.export(_Plain(model), (example,), dynamic_shapes=any_batch)
@@ -75,7 +81,18 @@ def export(model: nn.Module) -> torch.export.ExportedProgram:
 
 
 def export_file(source: Path, target: Path) -> None:
+    """The target's suffix chooses the format."""
     if target.exists():
         raise InputError(f"{target} exists already; choose another name")
-    torch.export.save(export(model_file.load(source)), content := io.BytesIO())
-    write_atomically(target, content.getvalue())
+    if is_onnx(source):
+        raise InputError(f"{source} runs without lipsense already")
+    if is_onnx(target):
+        require_onnx()
+        from lipsense.storage.onnx.writing import to_onnx
+
+        write_atomically(target, to_onnx(model_file.load(source)).SerializeToString())
+    elif target.suffix.lower() == ".pt2":
+        torch.export.save(export(model_file.load(source)), content := io.BytesIO())
+        write_atomically(target, content.getvalue())
+    else:
+        raise InputError(f"{target} names no format; end it in .onnx or .pt2")

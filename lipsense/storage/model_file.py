@@ -18,6 +18,8 @@ from lipsense.reasoning.decision import Reasoner
 from lipsense.reasoning.interface import Interface
 from lipsense.reasoning.knowledge_base import KnowledgeBase
 from lipsense.storage import limits
+from lipsense.storage.onnx import is_onnx, read_onnx
+from lipsense.storage.onnx.precision import RuntimePrecision
 
 _FIELDS = ("input_shape", "domain", "classes", "columns")
 
@@ -81,7 +83,8 @@ def assemble(header: Header, tensors: Tensors) -> Classifier:
         interface = Interface(**stored["interface"]) if stored.get("interface") else None
         reasoner = Reasoner(kb, stored["class_atoms"], stored["decision"], interface)
     fields = {name: header[name] for name in (*_FIELDS, "settings")}
-    precision = Precision(**header.get("precision", {}))
+    arithmetic = header.get("precision", {})
+    precision = (RuntimePrecision if "longest_sum" in arithmetic else Precision)(**arithmetic)
     return Classifier(network, reasoner, **fields, precision=precision).eval()
 
 
@@ -92,5 +95,8 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
 
 
 def load(path: str | os.PathLike[str], device: str | torch.device = "cpu") -> Classifier:
-    """Read a model. Nothing in the file is unpickled, imported or run."""
-    return read(path, "lipsense", assemble).to(device)
+    """Read a lipsense or ONNX model. Nothing in the file is unpickled, imported or run."""
+    if not is_onnx(path):
+        return read(path, "lipsense", assemble).to(device)
+    found = read_onnx(path)
+    return (found if isinstance(found, Classifier) else found.classifier()).to(device)

@@ -1,0 +1,31 @@
+"""`lipsense export` writes the format that the file's name promises."""
+
+import pytest
+import torch
+from torch import nn
+
+import lipsense
+from commands import refused
+from lipsense import cli
+
+
+@pytest.fixture
+def model(tmp_path):
+    model = lipsense.Classifier(nn.Sequential(nn.Linear(5, 3)), input_shape=(5,))
+    lipsense.save(model, tmp_path / "model")
+    return model
+
+
+def test_an_onnx_name_gets_an_onnx_file(model, tmp_path):
+    runtime = pytest.importorskip("onnxruntime")
+    cli.main(["export", str(tmp_path / "model"), str(tmp_path / "m.onnx")])
+    x = torch.rand(7, 5)
+    (scores,) = runtime.InferenceSession(tmp_path / "m.onnx").run(None, {"input": x.numpy()})
+    torch.testing.assert_close(torch.tensor(scores), model(x), rtol=0, atol=1e-14)
+
+
+@pytest.mark.parametrize("name", ["m.tflite", "m.pt", "m"])
+def test_a_name_of_no_known_format_is_refused(model, tmp_path, capsys, name):
+    message = refused(capsys, cli.main, ["export", str(tmp_path / "model"), str(tmp_path / name)])
+    assert ".onnx or .pt2" in message
+    assert not (tmp_path / name).exists()
