@@ -62,6 +62,7 @@ def describe_run(
     run = {
         "data": data.name,
         "classes": data.classes,
+        "overlap": data.overlap,
         "settings": {k: v for k, v in asdict(settings).items() if k not in _PLACES},
         "inputs": {
             "version of lipsense's code": own_code(),

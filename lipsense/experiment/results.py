@@ -59,6 +59,7 @@ class Results(RunFolder):
             "eps": found.eps,
             "seed": fields["seed"],
             "samples": len(labels),
+            "overlap": self.run["overlap"],
             **{name: int(getattr(outcome, name).sum()) / len(labels) for name in FLAGS},
             "confidence": found.confidence,
             "certify_seconds": outcome.seconds,

@@ -151,7 +151,6 @@ class Experiment:
                 "seed": seed,
                 "model": f"{stem}.safetensors",
                 "unit": self.data.layout.unit,
-                "overlap": self.data.overlap,
                 "train_seconds": model.metadata.train_seconds,
                 "epochs": model.metadata.epochs,
             }

@@ -86,6 +86,11 @@ def summary(values: Iterable[float | None], factor: float, decimals: int) -> str
     return f"{statistics.mean(known):.{decimals}f}{spread}"
 
 
+def left_out(row: Row) -> dict[str, str]:
+    """A cell that counts the test samples that were dropped as training samples, if any were."""
+    return {"left out (in training set)": str(row["overlap"])} if row.get("overlap") else {}
+
+
 def accuracies(
     rows: Sequence[Row], keys: Sequence[str] = KEYS, **more: tuple[str, float, int]
 ) -> Table:
@@ -95,8 +100,7 @@ def accuracies(
         row = group[0]
         line = {key: "none" if row[key] is None else str(row[key]) for key in (*keys, "samples")}
         line["eps"] = show_budget(row["eps"]) + UNITS[row.get("unit")]
-        if row.get("overlap"):
-            line["left out (in training set)"] = str(row["overlap"])
+        line |= left_out(row)
         if row["confidence"] and "certifier" in line:
             line["certifier"] += f" ({100 * row['confidence']:.12g}%)"
         for name, (heading, factor, decimals) in (_MEASURES | more).items():

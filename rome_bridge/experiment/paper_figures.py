@@ -63,7 +63,8 @@ def draw_all(settings: FigureSettings) -> Path:
             for name in progress_bar(missing, desc="figures"):
                 with torch.random.fork_rng():
                     found = _measure(name, setup, scenario)
-                out.rows += [{"figure": name, "seed": seed} | row for row in found]
+                shared = {"figure": name, "seed": seed, "overlap": run["overlap"]}
+                out.rows += [shared | row for row in found]
                 out.commit()
         out.commit(lambda: _reports(out.rows, published, scenario.title))
     return out.folder

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from lipsense.cli.bench.timing import median_seconds
 from lipsense.network import CHUNK
-from lipsense.reporting.tables import Row, Table, grouped, summary
+from lipsense.reporting.tables import Row, Table, grouped, left_out, summary
 from rome_bridge.diagnostics import diagnose
 from rome_bridge.experiment.figures import FigureSetup
 
@@ -67,7 +67,7 @@ def distortions(setup: FigureSetup, subset: Tensor) -> list[Row]:
 def as_table(rows: list[Row]) -> Table:
     lines = []
     for seeds in grouped(rows, ["model"]):
-        measures = [key for key in seeds[0] if key not in ("model", "figure", "seed")]
+        measures = [key for key in seeds[0] if key not in ("model", "figure", "seed", "overlap")]
         cells = {key: summary((row[key] for row in seeds), 1, 3) for key in measures}
-        lines.append({"model": seeds[0]["model"], **cells})
+        lines.append({"model": seeds[0]["model"], **left_out(seeds[0]), **cells})
     return Table(lines, words=1)

@@ -6,7 +6,7 @@ import numpy as np
 
 from lipsense.experiment.results import Layout, Results
 from lipsense.reporting.panels import draw, points
-from lipsense.reporting.tables import Row, Table, grouped, summary
+from lipsense.reporting.tables import Row, Table, grouped, left_out, summary
 from rome_bridge.experiment.evaluation import SEARCHED
 
 _LINE = ("backend", "encoder", "receiver", "psr_db", "samples")
@@ -24,7 +24,7 @@ def table(rows: list[Row]) -> Table:
         by_certifier = grouped(group, ["certifier"])
         row, seeds = group[0], by_certifier[0]
         line = {key: row[key] for key in _LINE[:3]}
-        line |= {"PSR dB": f"{row['psr_db']:g}", "samples": str(row["samples"])}
+        line |= {"PSR dB": f"{row['psr_db']:g}", "samples": str(row["samples"])} | left_out(row)
         if row["confidence"]:
             line["confidence %"] = f"{100 * row['confidence']:g}"
         line["clean %"] = summary((r["clean"] for r in seeds), 100, 1)

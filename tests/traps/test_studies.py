@@ -1,0 +1,73 @@
+"""Every script reports its test set, and its radii, as `lipsense certify` does."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+from torch import nn
+
+import rome_bridge
+from lipsense import cli
+from rome_bridge import cli as jamming_cli
+from rome_bridge.presets import PRESETS
+
+RULES = "c = {Dark, Light}\nClass(c!)\nBright\nBright <=> Class(Light).\n"
+STUDY = "--backend", "groupsort", "--norm", "l2", "--rules", "rules.mln", "--out", "out"
+
+
+@pytest.fixture(autouse=True)
+def elsewhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("rules.mln").write_text(RULES)
+
+
+def study(name, *options):
+    cli.study(name, "", list(map(str, [*STUDY, *options])))
+    return rows()
+
+
+def rows():
+    return json.loads(Path("out/results.json").read_text())["rows"]
+
+
+def write_images(root, mode="L", repeats=0):
+    """Four test images a class, of which the first `repeats` are training images."""
+    noise = np.random.default_rng(0).integers(0, 60, (12, 4, 4), np.uint8)
+    for label, level in ("Dark", 0), ("Light", 190):
+        for part, chosen in ("train", range(8)), ("test", range(8 - repeats, 12 - repeats)):
+            (folder := Path(root, part, label)).mkdir(parents=True)
+            for n in chosen:
+                Image.fromarray(noise[n] + level).convert(mode).save(folder / f"{n}.png")
+    return root
+
+
+def assert_left_out(count, samples):
+    assert {(row["overlap"], row["samples"]) for row in rows()} == {(count, samples)}
+    headings, _, line, *_ = (t.split("|") for t in Path("out/table.md").read_text().splitlines())
+    cells = {heading.strip(): cell.strip() for heading, cell in zip(headings, line, strict=True)}
+    assert cells["left out (in training set)"] == str(count)
+
+
+@pytest.mark.parametrize("name", ["controls", "attacked"])
+def test_a_study_counts_the_training_samples_that_it_leaves_out(name):
+    study(name, "--dataset", write_images("set", repeats=1), "--epochs", 1)
+    assert_left_out(2, 6)
+
+
+def test_jamming_counts_the_training_samples_that_it_leaves_out(monkeypatch):
+    try:
+        from rome_bridge.models.recorded import Recorded
+    except ImportError:
+        from rome_bridge.recorded import Recorded
+    x, y = np.exp(1j * np.random.default_rng(0).uniform(-3, 3, (30, 4))), np.arange(30) % 2
+    np.savez("iq.npz", x_train=x[:20], y_train=y[:20], x_test=x[17:], y_test=y[17:])
+    receiver = rome_bridge.Ensemble([nn.Sequential(nn.Flatten(), nn.Linear(8, 2))])
+    link = rome_bridge.Link(Recorded((8, 1, 1)), receiver, (8, 1, 1), "01", {"domain": None})
+    rome_bridge.save(link, "link")
+    monkeypatch.setitem(PRESETS, "quick", replace(PRESETS["quick"], generator_samples=200))
+    options = "--checkpoint link --dataset iq.npz --psr -9 --certifier radius --out out"
+    jamming_cli.jamming("", options.split())
+    assert_left_out(3, 10)
