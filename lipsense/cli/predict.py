@@ -15,9 +15,9 @@ from lipsense.data.table import read_budgets
 from lipsense.devices import choose_device
 from lipsense.errors import InputError, listing
 from lipsense.experiment import checkpoints
+from lipsense.experiment.evaluation import file_certificate
 from lipsense.experiment.inputs import (
     check_deviations,
-    file_certificate,
     metadata_of,
     reading_for,
     with_budget,

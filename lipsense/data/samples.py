@@ -78,6 +78,13 @@ class Split:
         gain, slack = (torch.tensor(column, device=radius.device) for column in self._stretch(norm))
         return ((radius - slack) / gain * (1 - 2.0**-40)).nan_to_num(0, math.inf).clamp_min(0)
 
+    def reach(self, eps: float, norm: str) -> Tensor:
+        """For each sample, how far x can move when its file changes by eps."""
+        if self.stretch is None:
+            return torch.full((len(self),), eps, dtype=torch.float64)
+        gain, slack = self._stretch(norm)
+        return torch.from_numpy(gain * eps + slack)
+
     def padded(self, eps: float, norm: str) -> float:
         """A budget for x, just above eps, that leaves room for the rounding in reading a file."""
         if self.stretch is None:

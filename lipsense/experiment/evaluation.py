@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -66,6 +66,20 @@ def check_outcome(
             "please report it"
         )
     return Outcome(certificate, clean, alive, certified & alive, seconds)
+
+
+def file_certificate(found: Certificate, samples: Split, eps: float) -> Certificate:
+    """The certificate for the samples' image files, from one for their tensors at
+    `samples.padded(eps)`. Samples that are not from image files keep theirs."""
+    if samples.stretch is None:
+        return found
+    radius = samples.file_radius(found.radius, found.norm)
+    return replace(found, radius=radius, certified=found.certified & (radius >= eps), eps=eps)
+
+
+def file_outcome(outcome: Outcome, samples: Split, eps: float) -> Outcome:
+    found = file_certificate(outcome.certificate, samples, eps)
+    return replace(outcome, certificate=found, certified=outcome.certified & found.certified)
 
 
 def _outcomes(
@@ -132,10 +146,11 @@ def evaluate(
 ) -> list[Outcome]:
     """An outcome for each certifier and reasoning method. They share an attack of `full` effort.
 
+    For image files, eps and the radii measure changes to the file.
     Chunks are evaluated independently, so results do not depend on the process count or resuming.
     """
     pairs, spans = list(itertools.product(certifiers, methods)), test.spans()
-    threat, device = {"norm": norm, "eps": eps, "units": units}, device_of(model)
+    threat, device = {"norm": norm, "eps": test.padded(eps, norm), "units": units}, device_of(model)
 
     def work(span: slice) -> tuple[Header, Tensors]:
         return _entry(_outcomes(model, test[span].to(device), threat, pairs, full | {"seed": seed}))
@@ -155,4 +170,5 @@ def evaluate(
     entries = [
         entry for start in starts for entry in together(spans[start : start + distributed.size()])
     ]
-    return [_joined(entries, index, test.y.device) for index in range(len(pairs))]
+    outcomes = (_joined(entries, index, test.y.device) for index in range(len(pairs)))
+    return [file_outcome(outcome, test, eps) for outcome in outcomes]

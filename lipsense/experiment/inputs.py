@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from lipsense.certification import Certificate
-from lipsense.data import HELD_OUT, NAMES, Dataset, Reading, Split, load_dataset
+from lipsense.data import HELD_OUT, NAMES, Dataset, Reading, load_dataset
 from lipsense.errors import InputError, listing
 from lipsense.experiment import held_out
 from lipsense.experiment.settings import READING, Options, Settings
@@ -101,14 +100,6 @@ def choose_data(
     if settings.checkpoint:
         return name, held_out.for_checkpoint(data, origin, settings.validation)
     return name, held_out.for_training(data, settings.validation, tests)
-
-
-def file_certificate(found: Certificate, samples: Split, eps: float) -> Certificate:
-    """The certificate for the samples' files, from one for their tensors at a padded eps."""
-    if samples.stretch is None:
-        return found
-    radius = samples.file_radius(found.radius, found.norm)
-    return replace(found, radius=radius, certified=found.certified & (radius >= eps), eps=eps)
 
 
 def with_budget(settings: Settings, metadata: Metadata) -> Settings:

@@ -16,11 +16,10 @@ from lipsense.data import Dataset, load_dataset
 from lipsense.devices import choose_device
 from lipsense.errors import InputError
 from lipsense.experiment import checkpoints
-from lipsense.experiment.evaluation import Outcome, evaluate
+from lipsense.experiment.evaluation import evaluate
 from lipsense.experiment.folder import describe_run
 from lipsense.experiment.inputs import (
     choose_data,
-    file_certificate,
     metadata_of,
     reading_for,
     with_budget,
@@ -175,27 +174,12 @@ class Experiment:
         self, model: Classifier, eps: float, fields: tables.Row, results: Results
     ) -> None:
         names = {} if self.test.names is None else {"sample": self.test.names}
-        certifiers = self._certifiers(model)
-        units = self.data.units or "raw"
+        seed, units = fields["seed"], self.data.units or "raw"
         for variant, methods in self._variants(model):
-            how = (
-                self.settings.norm,
-                self.test.padded(eps, self.settings.norm),
-                certifiers,
-                methods,
-                fields["seed"],
-            )
-            resume_store = results.resume_store / file_stem(
-                fields["backend"], eps, fields["seed"], *methods
-            )
-            for outcome in evaluate(
-                variant, self.test, *how, units=units, resume_store=resume_store
-            ):
-                results.add(fields, self._for_files(outcome, eps), self.index, self.test.y, **names)
-
-    def _for_files(self, outcome: Outcome, eps: float) -> Outcome:
-        found = file_certificate(outcome.certificate, self.test, eps)
-        return replace(outcome, certificate=found, certified=outcome.certified & found.certified)
+            how = self.test, self.settings.norm, eps, self._certifiers(model), methods, seed
+            store = results.resume_store / file_stem(fields["backend"], eps, seed, *methods)
+            for outcome in evaluate(variant, *how, units=units, resume_store=store):
+                results.add(fields, outcome, self.index, self.test.y, **names)
 
     def _certifiers(self, model: Classifier) -> Sequence[str]:
         return self.settings.certifier or [default_certifier(model, self.settings.norm)]

@@ -1,16 +1,20 @@
 """Every script reports its test set, and its radii, as `lipsense certify` does."""
 
+import csv
 import json
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 from torch import nn
 
+import lipsense
 import rome_bridge
 from lipsense import cli
+from lipsense.data import load_dataset
 from rome_bridge import cli as jamming_cli
 from rome_bridge.presets import PRESETS
 
@@ -71,3 +75,36 @@ def test_jamming_counts_the_training_samples_that_it_leaves_out(monkeypatch):
     options = "--checkpoint link --dataset iq.npz --psr -9 --certifier radius --out out"
     jamming_cli.jamming("", options.split())
     assert_left_out(3, 10)
+
+
+def radii(row):
+    lines = Path("out", row["certificates"]).read_text().splitlines()
+    return np.array([float(line["radius"]) for line in csv.DictReader(lines)])
+
+
+def test_a_studys_radii_hold_for_the_files():
+    """A change of the alpha channel moves the pixels too, so a file has a smaller radius."""
+    row = study("controls", "--dataset", write_images("set", "LA"), "--epochs", 30)[0]
+    (stored,) = Path("out").glob("model_groupsort_rules_*")
+    of_tensors = lipsense.certify(lipsense.load(stored), load_dataset("set").test.x, "l2").radius
+    assert radii(row).min() > 0
+    assert (radii(row) < 0.9 * of_tensors.numpy()).all()
+
+
+def test_a_strings_radius_holds_for_its_files():
+    """The same pixels, from files with and without an alpha channel."""
+    network = nn.Sequential(nn.Flatten(), nn.Linear(10, 10, bias=False))
+    network[1].weight.data = torch.eye(10)
+    about = {"input_shape": (1, 1, 10), "domain": (0, 1), "classes": list("0123456789")}
+    lipsense.save(lipsense.Classifier(network, **about, settings={"dataset": "other"}), "model")
+    found = {}
+    for mode in "L", "LA":
+        for digit, pixels in enumerate(np.eye(10, dtype=np.uint8) * 100 + 80):
+            (folder := Path(mode, "test", str(digit))).mkdir(parents=True)
+            Image.fromarray(pixels[None]).convert(mode).save(folder / "a.png")
+        options = f"--checkpoint model --dataset {mode} --length 2 --strings 3 --out out"
+        cli.study("codes", "", options.split())
+        found[mode] = radii(rows()[0])
+        Path("out").rename(f"out-{mode}")
+    assert found["LA"].min() > 0
+    assert (found["LA"] < 0.9 * found["L"]).all()

@@ -13,7 +13,7 @@ from lipsense.bounds.margins import probability_margins
 from lipsense.certification import OneCallCertifier, certify
 from lipsense.data import Split
 from lipsense.errors import InputError, UnsoundCertificateError
-from lipsense.experiment.evaluation import evaluate
+from lipsense.experiment.evaluation import evaluate, file_certificate
 from lipsense.experiment.results import Layout, Results
 from lipsense.experiment.studies.settings import AttackedSettings
 from lipsense.experiment.studies.study import Study, attribute_table, coded
@@ -66,7 +66,7 @@ def _defence(model: Classifier, test: Split, norm: str, eps: float) -> float:
     """The paper's measure: 1 plus the mean certified lead of the true class's probability."""
     batch = OneCallCertifier(model, test.x, norm).prepare(test.x)
     rows = torch.arange(len(test)).to(test.y)
-    margins = batch.margins(rows, batch.scores.new_full(rows.shape, eps), None, test.y)
+    margins = batch.margins(rows, test.reach(eps, norm).to(batch.scores), None, test.y)
     return 1 + probability_margins(margins).amin(1).mean().item()
 
 
@@ -89,10 +89,9 @@ def _cell(study: Study, table: Tensor, poison: float, name: str, eps: float, see
             settings=sensors[0].metadata,
         )
         (outcome,) = evaluate(model, test, norm, eps, [None], [None], seed, steps=10, restarts=1)
-        ahead = certify(
-            honest.setdefault(mask, model), test.x, norm, eps, faults=poisoned, search=False
-        )
-        guaranteed = ahead.certified & (ahead.prediction == test.y)
+        intact, padded = honest.setdefault(mask, model), test.padded(eps, norm)
+        ahead = certify(intact, test.x, norm, padded, faults=poisoned, search=False)
+        guaranteed = file_certificate(ahead, test, eps).certified & (ahead.prediction == test.y)
         if (guaranteed & ~outcome.attacked).any():
             raise UnsoundCertificateError(f"{poisoned} poisoned sensors broke a certificate")
         fields = {

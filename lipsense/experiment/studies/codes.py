@@ -13,7 +13,7 @@ from lipsense.certification import certify, default_certifier
 from lipsense.data import Split
 from lipsense.devices import clock
 from lipsense.errors import InputError
-from lipsense.experiment.evaluation import Outcome, check_outcome
+from lipsense.experiment.evaluation import Outcome, check_outcome, file_outcome
 from lipsense.experiment.results import Layout, Results
 from lipsense.experiment.runner import Experiment
 from lipsense.experiment.studies.settings import CodeSettings
@@ -57,15 +57,16 @@ def _outcomes(
     reader: StringReader, strings: Split, attacked: Tensor, settings: CodeSettings, eps: float
 ) -> Iterator[Outcome]:
     labels, device = _number(strings.y), strings.y.device
-    alive = _number(reader(attacked)) == labels
+    alive, padded = _number(reader(attacked)) == labels, strings.padded(eps, settings.norm)
     for certifier in settings.certifier or [default_certifier(reader.model, settings.norm)]:
-        reader.certify(strings.x[:1], settings.norm, eps, certifier=certifier, search=False)
+        reader.certify(strings.x[:1], settings.norm, padded, certifier=certifier, search=False)
         start = clock(device)
-        reader.certify(strings.x, settings.norm, eps, certifier=certifier, search=False)
+        reader.certify(strings.x, settings.norm, padded, certifier=certifier, search=False)
         seconds = clock(device) - start
-        found = reader.certify(strings.x, settings.norm, eps, certifier=certifier)
+        found = reader.certify(strings.x, settings.norm, padded, certifier=certifier)
         found = replace(found, prediction=_number(found.prediction))
-        yield check_outcome(found, labels, found.prediction == labels, alive, True, seconds)
+        outcome = check_outcome(found, labels, found.prediction == labels, alive, True, seconds)
+        yield file_outcome(outcome, strings, eps)
 
 
 def run(settings: CodeSettings) -> Results:
@@ -87,6 +88,8 @@ def run(settings: CodeSettings) -> Results:
                 torch.manual_seed(seed)
                 rows = draw_strings(test.y.cpu(), length, settings.strings).to(experiment.device)
                 strings, index = test[rows], torch.arange(len(rows))
+                if strings.stretch is not None:  # a string takes the worst of its files
+                    strings.stretch = strings.stretch.max(1)
                 for rule, text in _RULES.items():
                     reader = StringReader(model, text(length), length)
                     for outcome in _outcomes(reader, strings, fooling[rows], settings, eps):
