@@ -22,6 +22,8 @@ from lipsense.threat import GivenUnits
 
 _CROSS_CHECK_STEPS = 8
 _CHUNK = 250
+# By seed and chunk, and then by certifier and reasoning method.
+Searches = dict[tuple[int, int], dict[object, Certificate]]
 
 
 @dataclass(frozen=True)
@@ -88,6 +90,7 @@ def _outcomes(
     threat: dict[str, Any],
     pairs: Sequence[tuple[str | None, str | None]],
     effort: dict[str, Any],
+    searched: dict[object, Certificate],
 ) -> Iterator[Outcome]:
     timed = []
     norm, eps, units = threat.values()
@@ -99,7 +102,11 @@ def _outcomes(
             batch = OneCallCertifier(model, test.x, norm, **how).prepare(test.x)
             batch.certificate(eps, search=False)  # what is timed leaves out the search
             seconds = clock(test.x.device) - start
-            timed.append((batch.certificate(eps, search=True), seconds))
+            if (name, method) not in searched:  # the radii do not depend on eps
+                searched[name, method] = batch.certificate(0, search=True)
+        found = searched[name, method]
+        found = replace(found, eps=float(eps), certified=found.certified & (found.radius >= eps))
+        timed.append((found, seconds))
     proven = torch.stack([c.certified & (c.prediction == test.y) for c, _ in timed]).any(0)
 
     def attack(rows: Tensor, **less: Any) -> Tensor:
@@ -142,10 +149,12 @@ def evaluate(
     *,
     units: GivenUnits = None,
     resume_store: ResumeStore = ResumeStore(),  # noqa: B008
+    searches: Searches | None = None,
     **full: int,
 ) -> list[Outcome]:
     """An outcome for each certifier and reasoning method. They share an attack of `full` effort.
 
+    Calls with the same model, test set and `searches` share their search for the radii.
     For image files, eps and the radii measure changes to the file.
     Chunks are evaluated independently, so results do not depend on the process count or resuming.
     """
@@ -153,7 +162,9 @@ def evaluate(
     threat, device = {"norm": norm, "eps": test.padded(eps, norm), "units": units}, device_of(model)
 
     def work(span: slice) -> tuple[Header, Tensors]:
-        return _entry(_outcomes(model, test[span].to(device), threat, pairs, full | {"seed": seed}))
+        searched = {} if searches is None else searches.setdefault((seed, span.start), {})
+        chunk, effort = test[span].to(device), full | {"seed": seed}
+        return _entry(_outcomes(model, chunk, threat, pairs, effort, searched))
 
     def together(share: list[slice]) -> list[tuple[Header, Tensors]]:
         pages, own = [resume_store / span.start for span in share], distributed.rank()

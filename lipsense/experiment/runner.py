@@ -16,7 +16,7 @@ from lipsense.data import Dataset, load_dataset
 from lipsense.devices import choose_device
 from lipsense.errors import InputError
 from lipsense.experiment import checkpoints
-from lipsense.experiment.evaluation import evaluate
+from lipsense.experiment.evaluation import Searches, evaluate
 from lipsense.experiment.folder import describe_run
 from lipsense.experiment.inputs import (
     choose_data,
@@ -99,6 +99,7 @@ class Experiment:
             self.reasoner = self.reasoner.replace(decision=settings.decision or "marginal")
             Objective(self.reasoner, self.device, settings.learn_weights)
         self.methods = _methods(settings, self.reasoner)
+        self._searches: Searches | None = {} if self.loaded else None  # one model for every eps
         self.index = self.data.test.spread_sample(settings.limit)
         self.test = self.data.test.subset(self.index) if settings.limit else self.data.test
         domain = self.loaded.domain if self.loaded else self.data.domain
@@ -178,7 +179,10 @@ class Experiment:
         for variant, methods in self._variants(model):
             how = self.test, self.settings.norm, eps, self._certifiers(model), methods, seed
             store = results.resume_store / file_stem(fields["backend"], eps, seed, *methods)
-            for outcome in evaluate(variant, *how, units=units, resume_store=store):
+            found = evaluate(
+                variant, *how, units=units, resume_store=store, searches=self._searches
+            )
+            for outcome in found:
                 results.add(fields, outcome, self.index, self.test.y, **names)
 
     def _certifiers(self, model: Classifier) -> Sequence[str]:

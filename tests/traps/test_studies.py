@@ -13,7 +13,7 @@ from torch import nn
 
 import lipsense
 import rome_bridge
-from lipsense import cli
+from lipsense import certification, cli
 from lipsense.data import load_dataset
 from rome_bridge import cli as jamming_cli
 from rome_bridge.presets import PRESETS
@@ -108,3 +108,20 @@ def test_a_strings_radius_holds_for_its_files():
         Path("out").rename(f"out-{mode}")
     assert found["LA"].min() > 0
     assert (found["LA"] < 0.9 * found["L"]).all()
+
+
+def test_one_model_is_searched_once_for_all_budgets(monkeypatch):
+    torch.manual_seed(0)
+    model, x = nn.Sequential(nn.Linear(3, 8), nn.ReLU(), nn.Linear(8, 2)), torch.randn(40, 3)
+    lipsense.save(model, "model")
+    np.savez("set.npz", x=x, y=model(x).argmax(1), classes=["0", "1"])
+    expected = lipsense.certify(lipsense.load("model"), x).radius
+    budgets = expected.quantile(torch.tensor([0.2, 0.5, 0.8]).double()).tolist()
+    searches, search = [], certification.largest_radius
+    monkeypatch.setattr(
+        certification, "largest_radius", lambda *a: searches.append(a) or search(*a)
+    )
+    cli.main(["certify", "model", "set.npz", "--out", "out", "--eps", *map(str, budgets)])
+    assert len(searches) == 1
+    assert [row["certified"] for row in rows()] == [0.8, 0.5, 0.2]
+    assert all(radii(row).tolist() == expected.tolist() for row in rows())
