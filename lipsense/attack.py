@@ -9,14 +9,14 @@ from torch import Tensor, nn
 from lipsense.errors import InputError
 from lipsense.model import as_classifier, best_class
 from lipsense.network import CHUNK
-from lipsense.threat import Ball, GivenUnits, ScaledBall, check_budget, checked_units, per_sample
+from lipsense.threat import GivenUnits, Threat, check_budget, per_sample
 
 # A maximum passes its gradient to one input, so distance layers lend that of an lp norm instead.
 _POWERS = (16.0, 32.0, 64.0, 256.0)
 _MOMENTUM = 0.7
 _FARTHEST = 1e15  # the length of a longer step could overflow
 _KEPT_BYTES = 1 << 29
-_SPHERE = Ball("l2")
+_SPHERE = Threat("l2")
 
 
 class Target(Protocol):
@@ -33,14 +33,14 @@ def _descend(
     y: Tensor,
     target: Tensor | None,
     start: Tensor,
-    ball: Ball,
+    threat: Threat,
     eps: Tensor,
     steps: int,
 ) -> tuple[Tensor, Tensor]:
     """One run. Returns the last points, and which of them the real model gets wrong."""
     points, point, velocity = start.clone(), start, torch.zeros_like(start)
     rows, fooled = torch.arange(len(x), device=x.device), torch.zeros_like(y, dtype=torch.bool)
-    project = ball.projector(x, eps)
+    project = threat.projector(x, eps)
     for step in range(steps):
         with torch.enable_grad():
             leaf = point.detach().requires_grad_()
@@ -56,13 +56,13 @@ def _descend(
             rows, point, velocity, gradient = (t[~done] for t in (rows, point, velocity, gradient))
             if not len(rows):
                 return points, fooled
-            project = ball.projector(x[rows], eps[rows])
-        if ball.domain:  # pushing against the domain's edge would waste an l2 budget
-            low, high = ball.domain
+            project = threat.projector(x[rows], eps[rows])
+        if threat.domain:  # pushing against the domain's edge would waste an l2 budget
+            low, high = threat.domain
             gradient *= ((gradient > 0) & (point < high)) | ((gradient < 0) & (point > low))
         velocity.mul_(_MOMENTUM).add_(_SPHERE.steepest(gradient))
         length = eps[rows].to(x.dtype) * (0.02 + (1 + math.cos(math.pi * step / steps)) / 2)
-        point = project(point.addcmul(per_sample(length, x), ball.steepest(velocity)))
+        point = project(point.addcmul(per_sample(length, x), threat.steepest(velocity)))
     points[rows], fooled[rows] = point, best_class(model(point)) != y[rows]
     return points, fooled
 
@@ -83,14 +83,14 @@ def search(
     model: Target,
     x: Tensor,
     y: Tensor,
-    ball: Ball,
+    threat: Threat,
     eps: Tensor,
     *,
     steps: int = 40,
     restarts: int = 5,
     seed: int = 0,
 ) -> tuple[Tensor, Tensor]:
-    """`pgd` on any target and ball, with a float64 budget for each sample."""
+    """`pgd` on any target and threat, with a float64 budget for each sample."""
     with torch.inference_mode(False), torch.no_grad(), torch.random.fork_rng():
         torch.manual_seed(seed)
         x, y, eps = x.detach().clone(), y.long().clone(), eps.clamp_max(_FARTHEST)
@@ -106,9 +106,9 @@ def search(
                 start, target, reach = x[rows], None, eps[rows]
                 if restart:
                     target = closest[rows, (restart - 1) % closest.shape[1]]
-                    noise = ball.steepest(torch.randn_like(start)) * torch.rand_like(start)
-                    start = ball.project(start + per_sample(reach, x) * noise, start, reach)
-                points, won = _descend(model, x[rows], y[rows], target, start, ball, reach, steps)
+                    noise = threat.steepest(torch.randn_like(start)) * torch.rand_like(start)
+                    start = threat.project(start + per_sample(reach, x) * noise, start, reach)
+                points, won = _descend(model, x[rows], y[rows], target, start, threat, reach, steps)
                 found[rows[won]], fooled[rows] = points[won], won
     return found, fooled
 
@@ -117,7 +117,7 @@ def pgd(
     model: nn.Module,
     x: Tensor,
     y: Tensor,
-    norm: str = "linf",
+    norm: str | Threat = "linf",
     eps: float = 0.0,
     *,
     units: GivenUnits = None,
@@ -129,11 +129,8 @@ def pgd(
     are `restarts` = 5 runs of `steps` = 40, under `seed` = 0. The first starts at x; each later one
     starts at random and aims at the next closest class. `units` is as in `certify`.
     """
-    check_budget(norm, eps)
+    eps = check_budget(eps)
     model = as_classifier(model, x)
     model.check_inputs(x)
     budgets = x.new_full((len(x),), eps, dtype=torch.float64)
-    ball = Ball(norm, model.domain)
-    if (units := checked_units(units, model.metadata.units, x)) is not None:
-        ball = ScaledBall(norm, model.domain, units=units)
-    return search(model, x, y, ball, budgets, **effort)
+    return search(model, x, y, model.threat(norm, x, units), budgets, **effort)

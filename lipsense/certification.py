@@ -17,7 +17,7 @@ from lipsense.model import ABSTAIN, Classifier, as_classifier, best_class, by_cl
 from lipsense.network import freeze, propagate, run
 from lipsense.network.frozen import gains_along
 from lipsense.reasoning.odds import Method
-from lipsense.threat import GivenUnits, check_budget, checked_units
+from lipsense.threat import GivenUnits, Threat, check_budget
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,7 @@ class BatchCertifier:
         self,
         model: nn.Module,
         example: Tensor,
-        norm: str = "linf",
+        norm: str | Threat = "linf",
         *,
         units: GivenUnits = None,
         certifier: str | None = None,
@@ -96,9 +96,6 @@ class BatchCertifier:
         branches: int = 0,
         faults: int = 0,
     ) -> None:
-        check_budget(norm, 0)
-        if not 0 <= faults < 1 << 31 or faults % 1:
-            raise InputError(f"faults must be a number of sensors, got {faults}")
         asked = None if reasoning is None else Method(reasoning, branches)
         self._source, self.model = model, as_classifier(model, example)
         model = self.model
@@ -112,14 +109,10 @@ class BatchCertifier:
         model.logits(example)  # names a layer that does not fit
         example = example[:1]
         check_logits(model, example)
-        self.norm, self.name, self.faults = (
-            norm,
-            certifier or default_certifier(model, norm),
-            faults,
-        )
-        threat = norm, model.domain, checked_units(units, model.metadata.units, example)
+        self.threat = threat = model.threat(norm, example, units, faults)
+        self.name = certifier or default_certifier(model, threat.norm)
         self.stages = [
-            bounds.create(name, model.network, example, *threat, model.precision)
+            bounds.create(name, model.network, example, threat, model.precision)
             for name in self.name.split("+")
         ]
         reasoner = model.reasoner
@@ -176,7 +169,7 @@ class PreparedBatch:
                 wanted = wanted.masked_fill(holds(found), ABSTAIN)
             for y, part in by_class(wanted, stage.batch_size):
                 reach = stage.bounds(prepared[rows[part]], eps[part])
-                margins = owner.model.margins(reach, y, owner.method, owner.faults)
+                margins = owner.model.margins(reach, y, owner.method, owner.threat.faults)
                 found[part] = found[part].fmax(margins) if index else margins
         return found
 
@@ -198,7 +191,7 @@ class PreparedBatch:
         The search never sees eps, so a sample has one radius whichever budget is asked for.
         """
         owner = self.certifier
-        check_budget(owner.norm, eps := float(eps))
+        eps = check_budget(eps)
         rows = torch.arange(len(prediction), device=prediction.device)
         radius = self.scores.new_zeros(rows.shape)
         if search:
@@ -206,14 +199,14 @@ class PreparedBatch:
             for count, stage in enumerate(owner.stages, 1):  # each goes on from the last's radius
                 bound = functools.partial(margins, stages=count)
                 certified |= holds(at_start := bound(rows, radius))
-                radius = largest_radius(bound, radius, at_start, stage.search_steps or 12)
+                radius = largest_radius(bound, radius, at_start, stage.search_steps)
             certified &= radius >= eps
         else:
             certified = holds(margins(rows, radius + eps, None))
             radius = radius.masked_fill(certified, eps)
         if (confidence := owner.stages[0].confidence) is not None:
             prediction = prediction.where(holds(margins(rows, radius * 0, None)), ABSTAIN)
-        how = owner.norm, eps, owner.name, reasoning, confidence
+        how = owner.threat.norm, eps, owner.name, reasoning, confidence
         return Certificate(prediction, radius, certified, *how)
 
 
@@ -240,7 +233,7 @@ def certify(
     The certificate also holds if any `faults` sensors give arbitrary logits. Without `search` only
     eps is tried, so each radius is eps or 0.
     """
-    check_budget(norm, float(eps))
+    check_budget(eps)
     options = {"certifier": certifier, "reasoning": reasoning, "branches": branches}
     once = OneCallCertifier(model, x, norm, units=units, faults=faults, **options)  # type: ignore[arg-type]
     return once(x, eps, search=search)
@@ -248,7 +241,7 @@ def certify(
 
 def layer_constants(model: nn.Module, x: Tensor, norm: str = "linf") -> list[tuple[str, float]]:
     """Each frozen layer's name and proven Lipschitz constant in `norm`, on inputs shaped like x."""
-    check_budget(norm, 0)
+    norm = Threat(norm).norm
     network = as_classifier(model).network
     run(network, x[:1])  # names a layer that does not fit
     pairs = zip(network, gains_along(network, x), strict=True)

@@ -22,7 +22,7 @@ from lipsense.reasoning.interface import Interface
 from lipsense.reasoning.knowledge_base import KnowledgeBase
 from lipsense.reasoning.odds import Method
 from lipsense.specification import Box, LogitBounds
-from lipsense.threat import Domain
+from lipsense.threat import Domain, GivenUnits, Threat, checked_units
 
 ABSTAIN = -1
 
@@ -183,6 +183,16 @@ class Classifier(nn.Module):
         changed = copy.copy(self)
         changed.reasoner = self._reasoner("an interface").replace(interface=interface)
         return changed
+
+    def threat(self, norm: str | Threat, x: Tensor, units: GivenUnits, faults: int = 0) -> Threat:
+        """Changes of inputs like x that stay in the model's domain. A `Threat` is passed on."""
+        if isinstance(norm, Threat):
+            return norm
+        if isinstance(units, str) and units != "raw":
+            raise InputError(f"units must be one number for each feature, or 'raw', not {units!r}")
+        units = self.metadata.units if units is None else units
+        scales = None if units is None or isinstance(units, str) else checked_units(units, x)
+        return Threat(norm, self.domain, scales, faults)
 
     def check_weights(self) -> None:
         ends = (end for t in self.state_dict().values() if t.numel() for end in t.aminmax())

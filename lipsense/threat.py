@@ -13,15 +13,13 @@ from lipsense.errors import InputError
 NORMS = {"linf": math.inf, "l2": 2.0}
 MAX_BUDGET = 1e100
 Domain = tuple[float, float] | None
-Units = Tensor | None  # the norm is taken of change / units, and a unit of 0 allows no change
-GivenUnits = Sequence[float] | Tensor | str | None
+GivenUnits = Sequence[float] | Tensor | str | None  # None for the model's own, "raw" for none
 
 
-def check_budget(norm: str, eps: float) -> None:
-    if norm not in NORMS:
-        raise InputError(f"norm must be 'linf' or 'l2', got {norm!r}")
+def check_budget(eps: float) -> float:
     if not 0 <= eps <= MAX_BUDGET:
         raise InputError(f"eps must be at most {MAX_BUDGET:g} and not negative, got {eps}")
+    return float(eps)
 
 
 def per_sample(values: Tensor, like: Tensor) -> Tensor:
@@ -33,14 +31,8 @@ def clip(x: Tensor, domain: Domain) -> Tensor:
     return x if domain is None else x.clamp(*domain)
 
 
-def checked_units(units: GivenUnits, own: Sequence[float] | None, x: Tensor) -> Units:
-    """Float64, and shaped like one sample of x. None stands for the model's `own` units."""
-    if isinstance(units, str):
-        if units != "raw":
-            raise InputError(f"units must be one number for each feature, or 'raw', not {units!r}")
-        return None
-    if (units := own if units is None else units) is None:
-        return None
+def checked_units(units: Sequence[float] | Tensor, x: Tensor) -> Tensor:
+    """Float64, and shaped like one sample of x."""
     found = torch.as_tensor(units, dtype=torch.float64, device=x.device).detach()
     if found.ndim != x.ndim - 1 or any(
         size not in (1, full) for size, full in zip(found.shape, x.shape[1:], strict=True)
@@ -51,42 +43,57 @@ def checked_units(units: GivenUnits, own: Sequence[float] | None, x: Tensor) -> 
     return found.expand(x.shape[1:]).clone()
 
 
-def enclosing_box(
-    x: Tensor, eps: Tensor, domain: Domain, units: Units = None
-) -> tuple[Tensor, Tensor]:
-    """A float64 box around every input within eps[b] of x[b], in either norm.
+@dataclass(frozen=True, eq=False)
+class Threat:
+    """What may change: an input, by up to a budget eps in `norm`, without leaving `domain`.
 
-    Rounding is monotone, so the rounded ends still enclose every float64 inside the exact ones.
+    With `units`, shaped like one sample, the norm is that of change / units, and a unit of 0 allows
+    no change. Any `faults` sensors may also give arbitrary logits. The budget is an argument of
+    each method, since a radius search tries one for each sample.
     """
-    centre, reach = x.double(), per_sample(eps, x)
-    if units is not None:
-        reach = (reach * units).nextafter(units * torch.inf).where(units > 0, 0)
-    if domain is not None:  # an end such as 0.1 admits its float32 neighbour too
-        low, high = torch.tensor(domain, dtype=torch.float32, device="cpu").tolist()
-        domain = min(low, domain[0]), max(high, domain[1])
-    return clip(centre - reach, domain), clip(centre + reach, domain)
-
-
-@dataclass(frozen=True)
-class Ball:
-    """The inputs within eps of a centre, in `norm` and inside `domain`. eps may be one a sample."""
 
     norm: str
     domain: Domain = None
+    units: Tensor | None = None
+    faults: int = 0
+
+    def __post_init__(self) -> None:
+        if self.norm not in NORMS:
+            raise InputError(f"norm must be 'linf' or 'l2', got {self.norm!r}")
+        if not 0 <= self.faults < 1 << 31 or self.faults % 1:
+            raise InputError(f"faults must be a number of sensors, got {self.faults}")
 
     @property
     def is_box(self) -> bool:
         """Whether each entry moves on its own, and as far as any other."""
-        return type(self) is Ball and self.norm == "linf"
+        return self.norm == "linf" and self.units is None
+
+    def box(self, x: Tensor, eps: Tensor) -> tuple[Tensor, Tensor]:
+        """A float64 box around every input within eps[b] of x[b], in either norm.
+
+        Rounding is monotone, so the rounded ends still enclose every float64 inside the exact ones.
+        """
+        centre, reach, domain, units = x.double(), per_sample(eps, x), self.domain, self.units
+        if units is not None:
+            reach = (reach * units).nextafter(units * torch.inf).where(units > 0, 0)
+        if domain is not None:  # an end such as 0.1 admits its float32 neighbour too
+            low, high = torch.tensor(domain, dtype=torch.float32, device="cpu").tolist()
+            domain = min(low, domain[0]), max(high, domain[1])
+        return clip(centre - reach, domain), clip(centre + reach, domain)
 
     def lengths(self, delta: Tensor) -> Tensor:
         """For each entry, the length that the budget limits. It broadcasts over `delta`."""
+        if self.units is not None:
+            delta = (delta / self.units).where(self.units > 0, 0).to(delta.dtype)
         if self.norm == "linf":
             return delta.abs()
         return per_sample(delta.flatten(1).norm(dim=1), delta)
 
     def steepest(self, direction: Tensor) -> Tensor:
         """The step of length 1 that goes furthest along `direction`."""
+        if self.units is not None:
+            step = Threat(self.norm).steepest(direction * self.units)
+            return (step * self.units).to(direction.dtype)
         if self.is_box:
             return direction.sign()
         top = per_sample(direction.detach().flatten(1).abs().amax(1), direction)
@@ -96,6 +103,7 @@ class Ball:
 
     def shrink(self, delta: Tensor, eps: Tensor | float) -> Tensor:
         """The nearest change within the budget, up to rounding."""
+        delta = delta if self.units is None else delta * (self.units > 0)
         reach = per_sample(torch.as_tensor(eps, dtype=delta.dtype, device=delta.device), delta)
         lengths = self.lengths(delta)
         return delta * (reach / lengths).where(lengths > reach, 1)
@@ -115,19 +123,3 @@ class Ball:
         reach = 2 * per_sample(eps, x)
         low, high = (self.project(x.double() + way * reach, x, eps) for way in (-1, 1))
         return lambda point: point.clamp(low, high)
-
-
-@dataclass(frozen=True, kw_only=True)
-class ScaledBall(Ball):
-    """A ball in which each feature has a unit of its own."""
-
-    units: Tensor
-
-    def lengths(self, delta: Tensor) -> Tensor:
-        return super().lengths((delta / self.units).where(self.units > 0, 0).to(delta.dtype))
-
-    def steepest(self, direction: Tensor) -> Tensor:
-        return (Ball(self.norm).steepest(direction * self.units) * self.units).to(direction.dtype)
-
-    def shrink(self, delta: Tensor, eps: Tensor | float) -> Tensor:
-        return super().shrink(delta * (self.units > 0), eps)

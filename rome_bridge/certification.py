@@ -51,7 +51,7 @@ def _engines(name: str, model: Classifier, signal: Tensor, threat: Threat) -> En
     example, found = signal.new_zeros(1, *signal.shape[1:]), {}
     certification.check_logits(model, example)
     for ball in threat.covers:
-        found[ball] = engine = create(name, model.network, example, ball.norm, None)
+        found[ball] = engine = create(name, model.network, example, ball, model.precision)
         if engine.confidence is not None:
             raise InputError("an ensemble's certificate needs bounds that are proofs")
         if isinstance(engine, Interval):  # a box gains nothing from a second ball
@@ -100,10 +100,7 @@ class ReceiverCertifier:
         for ball, noise in self._noise_radii(reception).items():
             radius = ball.reach(psr_db, reception) + noise
             # Adding the jamming in float32 can round the sum out of the exact ball.
-            radius = radius + 2.0**-20 * (radius + ball.size(self.centre(reception)))
-            # Rounding up makes near radii equal, and auto_LiRPA batches only equal ones.
-            fraction, exponent = radius.frexp()
-            found[ball] = ((fraction * 2**13).ceil() / 2**13).ldexp(exponent.double())
+            found[ball] = radius + 2.0**-20 * (radius + ball.size(self.centre(reception)))
         return found
 
     def centre(self, reception: Reception) -> Tensor:

@@ -7,8 +7,8 @@ import torch
 from scipy.stats import gamma
 from torch import Tensor
 
+from lipsense import threat
 from lipsense.errors import InputError
-from lipsense.threat import Ball
 from rome_bridge.channel import Reception, as_symbols, symbol_count
 
 Power = Tensor | float  # a PSR in dB, for all samples or for each; -inf is no jamming
@@ -20,11 +20,15 @@ def amplitude(psr_db: Power, like: Tensor) -> Tensor:
     return (10 ** (decibels / 20)).expand(len(like))
 
 
-@dataclass(frozen=True)
-class Threat(Ball):
+@dataclass(frozen=True, eq=False)
+class Threat(threat.Threat):
     """A set of jamming signals. Every phase rotation maps it onto itself."""
 
     name: str = ""
+
+    @property
+    def is_box(self) -> bool:
+        return False  # a peak limit joins the two parts of each symbol
 
     def unit_radius(self, symbols: int) -> float:
         """The budget at a PSR of 0 dB, for a signal of unit power."""

@@ -7,7 +7,7 @@ from torch.nn import functional as F
 import lipsense
 from lipsense import bounds, layers
 from lipsense.network import freeze, run
-from lipsense.threat import Ball, ScaledBall
+from lipsense.threat import Threat
 
 SHAPE = (2, 6, 6)
 
@@ -112,7 +112,7 @@ def worst_found(network, x, matrix, norm, eps, domain, units):
     rows = matrix.repeat(len(x), 1)
     least = torch.full((len(rows),), torch.inf, dtype=torch.float64)
     point, scale = centres, 1 if units is None else units
-    ball = Ball(norm, domain) if units is None else ScaledBall(norm, domain, units=units)
+    ball = Threat(norm, domain, units)
     for step in range(14):
         with torch.enable_grad():
             value = (run(network, point.requires_grad_()) * rows).sum(1)
@@ -129,7 +129,7 @@ def worst_found(network, x, matrix, norm, eps, domain, units):
 def is_sound(module, certifier, norm, eps, domain=(0.0, 1.0), units=None):
     network, x = freeze(module), torch.rand(3, *SHAPE)
     matrix = torch.cat([torch.eye(4), -torch.eye(4), torch.randn(3, 4)]).double()
-    engine = bounds.create(certifier, network, x[:1], norm, domain, units)
+    engine = bounds.create(certifier, network, x[:1], Threat(norm, domain, units))
     prepared = engine.prepare(x, run(network, x).double())
     found = engine.bounds(prepared, torch.full((3,), eps, dtype=torch.float64))
     least = worst_found(network, x, matrix, norm, eps, domain, units)

@@ -17,7 +17,7 @@ from lipsense.layers.linear import ConstrainedConv2d, ConstrainedLinear
 from lipsense.network import propagate, run
 from lipsense.network.conversion import convert, read_module
 from lipsense.network.registry import type_of
-from lipsense.threat import clip
+from lipsense.threat import Threat, clip
 
 _SAMPLES = {"quick": 400_000, "standard": 2_500_000, "paper": 12_000_000}
 _LAST_P = 32
@@ -73,7 +73,8 @@ class _ByRadius(Backend):
         certifier = "interval" if distances and task.norm == "linf" else "radius"
         super().__init__(task, nn.Sequential(module), certifier, recipe)
         network, precision = read_module(module, example)
-        radius, outputs = Radius(network, example, task.norm, None), run(network, example).shape[1]
+        radius = Radius(network, example, Threat(task.norm))
+        outputs = run(network, example).shape[1]
         self.heads, self.ending = heads, precision.ending
         self.slopes = [float(slope) for slope in radius.slopes]  # the constraints hold them still
         self.last = nn.Sequential(*_two_scores(outputs))

@@ -11,6 +11,7 @@ from lipsense.backends.base import Backend, GoalAt, Recipe, Task
 from lipsense.backends.cnn import relu_network
 from lipsense.bounds.lirpa.compat import auto_lirpa
 from lipsense.bounds.lirpa.relaxation import Relaxation, split_preprocessing
+from lipsense.threat import Threat
 
 _WARM_UP = 0.03  # the share of training that sees no perturbation
 
@@ -56,8 +57,7 @@ class _BoundTrained(Backend):
         return Relaxation(
             *split_preprocessing(self.network),
             example,
-            task.norm,
-            task.domain,
+            Threat(task.norm, task.domain),
             patches=task.input_shape[1] == task.input_shape[2],  # they confuse height and width
             equal_slopes=self.certifier == "cap",
         )
@@ -73,8 +73,8 @@ class _BoundTrained(Backend):
         bound = self.bound(functools.partial(self.relaxation.lower, x, eps, goal.matrix), grown)
         robust = goal.cross_entropy(bound + goal.offset)
         # While the bounds are no better than guessing, their loss would silence the network.
-        lead = 1 - robust.item() / math.log(goal.rivals + 1)
-        share = min(grown, max(progress, 2 * lead))
+        lead = 1 - robust.detach().double() / math.log(goal.rivals + 1)
+        share = (2 * lead).clamp_min(progress).clamp_max(grown).to(robust.dtype)
         return torch.lerp(clean, robust, share) + grown * sum(map(_penalty, self.network))
 
     def bound(self, lower: Callable[[str], Tensor], grown: float) -> Tensor:

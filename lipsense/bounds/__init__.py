@@ -1,6 +1,7 @@
 """Certifiers: ways to bound a network's logits over a threat."""
 
 import pkgutil
+from dataclasses import replace
 
 from torch import Tensor, nn
 
@@ -9,7 +10,7 @@ from lipsense.bounds.regional import Regional
 from lipsense.errors import InputError
 from lipsense.layers import Regions
 from lipsense.network.precision import OWN, Precision
-from lipsense.threat import Domain, Units
+from lipsense.threat import Threat
 
 CERTIFIERS = {
     "radius": "lipsense.bounds.lipschitz:Radius",
@@ -24,13 +25,7 @@ CERTIFIERS = {
 
 
 def create(
-    name: str,
-    network: nn.Sequential,
-    example: Tensor,
-    norm: str,
-    domain: Domain,
-    units: Units = None,
-    precision: Precision = OWN,
+    name: str, network: nn.Sequential, example: Tensor, threat: Threat, precision: Precision = OWN
 ) -> Certifier:
     if name not in CERTIFIERS:
         raise InputError(f"unknown certifier {name!r}; choose from {', '.join(CERTIFIERS)}")
@@ -40,12 +35,10 @@ def create(
             zip(regions.networks, regions.crops(example), strict=True)
         ):
             assert isinstance(part, nn.Sequential)  # it is frozen
-            own = None if units is None else regions.crops(units[None])[index][0]
-            parts.append(create(name, part, x, norm, domain, own, precision))
-        return Regional(parts, regions, example)
+            units = None if threat.units is None else regions.crops(threat.units[None])[index][0]
+            parts.append(create(name, part, x, replace(threat, units=units), precision))
+        return Regional(parts, network, example, threat, precision)
     try:
-        return pkgutil.resolve_name(CERTIFIERS[name])(
-            network, example, norm, domain, units, precision
-        )
+        return pkgutil.resolve_name(CERTIFIERS[name])(network, example, threat, precision)
     except InputError as error:
         raise InputError(f"the certifier {name} does not apply: {error}") from None

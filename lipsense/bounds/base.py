@@ -6,11 +6,14 @@ from torch import Tensor, nn
 
 from lipsense.network.precision import OWN, Precision
 from lipsense.specification import ROUNDOFF, LogitBounds
-from lipsense.threat import Domain, Units
+from lipsense.threat import Threat
 
 
 class Certifier(ABC):
-    """Bounds a frozen network's logits. `set_up` refuses a network that it cannot bound."""
+    """Bounds a frozen network's logits over a threat, as they are computed in `precision`.
+
+    `set_up` refuses a network that it cannot bound.
+    """
 
     confidence: float | None = None  # None for a proof
     affine = False  # whether each lower bound falls in a straight line with the budget
@@ -18,16 +21,9 @@ class Certifier(ABC):
     search_steps = 48  # bounds that the search for a sample's radius may spend
 
     def __init__(
-        self,
-        network: nn.Sequential,
-        example: Tensor,
-        norm: str,
-        domain: Domain,
-        units: Units = None,
-        precision: Precision = OWN,
+        self, network: nn.Sequential, example: Tensor, threat: Threat, precision: Precision = OWN
     ) -> None:
-        self.precision = precision
-        self.network, self.norm, self.domain, self.units = network, norm, domain, units
+        self.network, self.threat, self.precision, units = network, threat, precision, threat.units
         self.largest_unit = 1.0 if units is None else units.max().item() * (1 + ROUNDOFF)
         self.set_up(example)
 

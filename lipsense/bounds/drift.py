@@ -6,9 +6,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor, nn
 
-from lipsense.layers import Affine
+from lipsense.bounds.gain import scaling_error
 from lipsense.network import CHUNK, run
-from lipsense.network.frozen import gains_along
 from lipsense.network.gain import SPARE
 from lipsense.network.precision import OWN, Precision
 from lipsense.network.registry import type_of
@@ -85,7 +84,7 @@ class Drift:
         scaled_unit: float,
         spread: float,
     ) -> None:
-        self.scaling, self.rest = network[:scaling], network[scaling:]
+        self.scaling, self.rest, self.precision = network[:scaling], network[scaling:], precision
         self.norms = 2 if precision.dtype else 1  # l2 pays only for a module's coarse rounding
         ours = self._forms(example[:1], OWN)  # the logits at the sample are ours
         theirs = self._forms(example[:1], precision) if precision.dtype else ours
@@ -116,18 +115,15 @@ class Drift:
         to_l2 = eye.new_tensor([[math.sqrt(x.numel()) * SPARE], [1.0]])[: self.norms]
         forms = _Forms((raw, raw * to_l2), (0 * raw, 0 * raw), raw, one)
         forms = forms.through(self.scaling, x, precision)  # only its peak is kept
-        roundings = 1 + sum(type_of(layer).roundings(layer, x) for layer in self.scaling)
-        growth = math.prod(max(1, gain.linf) for gain in gains_along(self.scaling, x))
-        floor = max(_UNDERFLOW, precision.underflow) * roundings * growth
-        share = terms * precision.relative(roundings)  # the input's own rounding included
-        error = _sum((share, share * to_l2), forms.constant(floor, x.numel()))
+        share = terms * scaling_error(self.scaling, x, precision)[1]
+        error = _sum(
+            (share, share * to_l2), forms.constant(max(_UNDERFLOW, precision.underflow), x.numel())
+        )
         forms = replace(forms, size=_sum((scaled, scaled * to_l2), error, error), error=error)
         return forms.through(self.rest, run(self.scaling, x), precision)
 
     def _scaled(self, x: Tensor) -> Tensor:
-        terms = x.double().abs()
-        for layer in self.scaling:
-            terms = type_of(layer).terms(layer, terms) if type(layer) is Affine else layer(terms)
+        terms = scaling_error(self.scaling, x, self.precision)[0]
         return torch.stack([self._norms(run(self.scaling, x)), self._norms(terms)])
 
     def _norms(self, x: Tensor) -> Tensor:

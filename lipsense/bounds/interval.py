@@ -9,7 +9,6 @@ from lipsense.errors import InputError
 from lipsense.network import chunk_size, propagate
 from lipsense.network.registry import type_of
 from lipsense.specification import ROUNDOFF, Box, LogitBounds
-from lipsense.threat import enclosing_box
 
 
 class _Head:
@@ -56,7 +55,7 @@ class Interval(Certifier):
             raise InputError("the layer Smoothed has only probabilistic bounds")
 
     def bounds(self, prepared: Tensor, eps: Tensor) -> LogitBounds:
-        box, precision = enclosing_box(prepared, eps, self.domain, self.units), self.precision
+        box, precision = self.threat.box(prepared, eps), self.precision
         lower, upper = map(precision.round, box)
         lower, upper = propagate(self.body, lower, upper, precision)
         if self.head is None:

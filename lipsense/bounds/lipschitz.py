@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from lipsense.bounds.base import Certifier
 from lipsense.bounds.drift import Drift
-from lipsense.bounds.gain import leading_scaling
+from lipsense.bounds.gain import count_scalings, stretched_unit
 from lipsense.network.frozen import gains_along
 from lipsense.specification import ROUNDOFF, LogitBounds
 
@@ -42,14 +42,17 @@ class Radius(Certifier):
     affine, batch_size = True, 10_000
 
     def set_up(self, example: Tensor) -> None:
-        network, units = self.network, self.units
+        network, units = self.network, self.threat.units
         gains, last = gains_along(network, example), network[-1] if len(network) else None
         self.head = last.weight.detach().double() if isinstance(last, nn.Linear) else None
         self.head_gain = 1.0 if self.head is None else gains.pop().linf
         if units is None and self.precision.dtype:
             units = torch.ones_like(example[0], dtype=torch.float64)
-        first, factor = (0, 1.0) if units is None else leading_scaling(network, units)
-        spread = math.sqrt(example[0].numel()) * (1 + ROUNDOFF) if self.norm == "linf" else 1.0
+        first = 0 if units is None else count_scalings(network)
+        factor = 1.0 if units is None else stretched_unit(network[:first], units)
+        spread = (
+            math.sqrt(example[0].numel()) * (1 + ROUNDOFF) if self.threat.norm == "linf" else 1.0
+        )
         unit = example.new_tensor(factor, dtype=torch.float64)
         self.slopes = unit, unit * spread
         for gain in gains[first:]:

@@ -3,6 +3,7 @@
 import functools
 import math
 from dataclasses import dataclass
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -54,14 +55,14 @@ class _Joined(LogitBounds):
 
 
 class Regional(Certifier):
-    def __init__(self, parts: list[Certifier], regions: layers.Regions, example: Tensor) -> None:
-        self.parts, self.regions = parts, regions
-        super().__init__(nn.Sequential(regions), example, parts[0].norm, parts[0].domain)
+    def __init__(self, parts: list[Certifier], network: nn.Sequential, *arguments: Any) -> None:
+        self.parts, self.regions = parts, cast(layers.Regions, network[0])
+        super().__init__(network, *arguments)
 
     def set_up(self, example: Tensor) -> None:
         self.batch_size = min(part.batch_size for part in self.parts)
         self.search_steps = min(part.search_steps for part in self.parts)
-        self.shares = all(part.affine and part.norm == "l2" for part in self.parts)
+        self.shares = self.threat.norm == "l2" and all(part.affine for part in self.parts)
         seen = torch.zeros_like(example[:1], dtype=torch.long)
         for crop in self.regions.crops(seen):
             crop += 1
@@ -80,9 +81,7 @@ class Regional(Certifier):
             return [part.bounds(piece.unflatten(1, shape), budget) for part, piece, shape in parts]
 
         still = within(eps * 0) if self.shares else None
-        return _Joined(
-            within(eps), still, self.overlap, self.regions.summed, self.parts[0].precision
-        )
+        return _Joined(within(eps), still, self.overlap, self.regions.summed, self.precision)
 
     def _prepared(self, x: Tensor) -> list[Tensor]:
         pairs = zip(self.parts, self.regions.crops(x), strict=True)

@@ -17,7 +17,7 @@ class Smoothing(Certifier):
     """Both ends of every sensor's interval hold together, at the layer's confidence."""
 
     def set_up(self, example: Tensor) -> None:
-        network, norm = self.network, self.norm
+        network, norm = self.network, self.threat.norm
         if len(network) != 1 or not isinstance(layer := network[0], Smoothed):
             raise InputError("the network must be one Smoothed layer")
         run(freeze(layer.base), torch.cat([example] * 2))  # refuses one that would mix the draws

@@ -20,7 +20,7 @@ from lipsense.reasoning.decision import Reasoner
 from lipsense.reasoning.knowledge_base import KnowledgeBase
 from lipsense.storage import model_file
 from lipsense.storage.onnx import OnnxModule, is_onnx, read_onnx
-from lipsense.threat import Domain
+from lipsense.threat import Domain, Threat
 
 
 def read_checkpoint(settings: Options) -> nn.Module | None:
@@ -53,7 +53,7 @@ def own_model(
     certifier = default_certifier(model, settings.norm)
     if not settings.certifier:
         try:
-            bounds.create("crown", model.network, x[:1], settings.norm, domain)
+            bounds.create("crown", model.network, x[:1], Threat(settings.norm, domain))
             certifier += "+crown"
         except InputError as error:
             distributed.say(f"{error}; using {certifier} alone")

@@ -15,7 +15,7 @@ from lipsense.experiment.settings import READING, Options, Settings
 from lipsense.io.metadata import Metadata, Origin
 from lipsense.model import Classifier
 from lipsense.network.frozen import copy_of
-from lipsense.threat import check_budget
+from lipsense.threat import Threat, check_budget
 
 _PROBES = 5  # samples; a batch that no layer mistakes for an image's channels
 
@@ -110,7 +110,5 @@ def with_budget(settings: Settings, metadata: Metadata) -> Settings:
         eps = 1.0
     elif norm == metadata.norm and not (settings.budgets == "raw" and metadata.units):
         eps = eps if metadata.eps is None else metadata.eps
-    budgets = list(dict.fromkeys(settings.eps or [eps]))
-    for each in budgets:
-        check_budget(norm, each)
-    return replace(settings, norm=norm, eps=budgets)
+    budgets = dict.fromkeys(map(check_budget, settings.eps or [eps]))
+    return replace(settings, norm=Threat(norm).norm, eps=list(budgets))

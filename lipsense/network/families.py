@@ -10,9 +10,10 @@ from torch import Tensor, nn
 
 from lipsense.errors import InputError
 from lipsense.layers import Regions, Smoothed
+from lipsense.network import blocks
 from lipsense.network.frozen import freeze_child, run, run_exported, run_surrogate
 from lipsense.network.gain import Gain, largest
-from lipsense.network.registry import Box, LayerType, settings_of
+from lipsense.network.registry import Box, LayerType, Site, settings_of
 from lipsense.specification import ROUNDOFF
 
 
@@ -33,6 +34,13 @@ class Selection(LayerType):
 
     def roundings(self, layer: Any, x: Tensor) -> float:
         return 0
+
+
+class Rearrangement(Selection):
+    """Moves, copies or drops values, whatever they are."""
+
+    def lirpa(self, layer: Any, site: Site) -> list[nn.Module]:
+        return [blocks.rearrangement(functools.partial(self.run, layer), site.x)]
 
 
 def copying_gain(layer: Callable[[Tensor], Tensor], x: Tensor, outputs: int) -> Gain:
@@ -78,7 +86,7 @@ class Activation(LayerType):
         raise self.lacks("bound on its slope")
 
     def curvature(self, layer: Any) -> float:
-        """A bound on |f''|. A piecewise linear function has none."""
+        """A bound on |f''|, which is infinite if the slope jumps."""
         raise self.lacks("bound on its curvature")
 
     def offset(self, layer: Any) -> float:
@@ -106,6 +114,11 @@ class Activation(LayerType):
             return low, high
         slack = self.terms(layer, upper.maximum(-lower)) * (2 * self.accuracy * ROUNDOFF)
         return low - slack, high + slack
+
+    def lirpa(self, layer: Any, site: Site) -> list[nn.Module]:
+        bounds = {"slope": self.slope(layer), "curvature": self.curvature(layer)}
+        function, monotone = functools.partial(self.run, layer), not self.turning_points(layer)
+        return [blocks.Smooth(function, site.x, self.offset(layer), monotone=monotone, **bounds)]
 
 
 class Branching(LayerType):

@@ -87,7 +87,7 @@ class Precision:
     def least_margin(self, bounds: LogitBounds, winner: Tensor, rivals: Tensor) -> Tensor | float:
         """How far winner . z must lead each of rivals . z to stay ahead after the ending.
 
-        A softmax rounds relative to the logits' size. A sigmoid saturates: with an error of c on
+        A softmax rounds relative to the largest logit. A sigmoid saturates: with an error of c on
         both values, sigmoid(u + t) must pass (1 + c) sigmoid(u), which takes
         t = log(1 + c) - log(1 - c exp(u)).
         """
@@ -95,7 +95,8 @@ class Precision:
             return 0.0
         error = self.relative(32)
         if self.ending != "sigmoid":
-            return error * (bounds.magnitude[:, None] + math.log(len(rivals) + 1) + 1)
+            size = bounds.lower(torch.stack([winner, -winner])).abs().amax(1, keepdim=True)
+            return error * (size + math.log(len(rivals) + 1) + 1)
         ends = bounds.lower(torch.cat([winner[None], -rivals]))
         lead = math.log1p(error) - (-error * (-ends[:, 1:]).exp()).log1p()
         return lead.where(ends[:, :1] > math.log(self.underflow / error), torch.nan)

@@ -1,6 +1,7 @@
 """What lipsense knows of each type of layer. The files in `types/` fill this registry."""
 
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import Any, ClassVar, TypeVar
 
 from torch import Tensor, nn
@@ -16,6 +17,15 @@ Factory = TypeVar("Factory", bound=Callable[..., nn.Module])
 TYPES: dict[type, "LayerType"] = {}  # types match exactly, since a subclass may compute anything
 REWRITES: dict[str, Rewrite] = {}  # by a class's full name, so that its library need not load
 FUNCTIONS: dict[str, Callable[..., nn.Module]] = {}  # by the name of a function or tensor method
+
+
+@dataclass(frozen=True)
+class Site:
+    """Where a layer stands in a network that is being rewritten for auto_LiRPA."""
+
+    x: Tensor  # an empty float64 batch of its input
+    rectified: bool  # whether that input is never negative
+    paths: list[nn.Sequential]  # the networks inside the layer, rewritten already
 
 
 class LayerType:
@@ -67,6 +77,13 @@ class LayerType:
     def interval(self, layer: Any, lower: Tensor, upper: Tensor) -> Box:
         """A box around `run(x)`, rounding included, for every lower <= x <= upper."""
         raise self.lacks("interval rule")
+
+    def lirpa(self, layer: Any, site: Site) -> list[nn.Module]:
+        """The same function in `lipsense.network.blocks`, which auto_LiRPA can bound.
+
+        If the layer rounds, the last block's terms must be at least as large as its own.
+        """
+        raise self.lacks("linear bounds")
 
     def roundings(self, layer: Any, x: Tensor) -> float:
         """How many times a term of an output can be rounded. It is 0 for an exact layer."""

@@ -54,7 +54,7 @@ class StringReader(nn.Module):
 
         The step from the images' class margins to the string loses nothing.
         """
-        check_budget(norm, eps := float(eps))
+        check_budget(eps)
         images = self._images(x)
         reader = OneCallCertifier(self.model, images, norm, certifier=certifier)
         if reader.stages[0].confidence is not None:

@@ -7,8 +7,9 @@ from torch.nn import functional
 from torch.testing import assert_close
 
 from lipsense import InputError, bounds, layers
-from lipsense.bounds.lirpa import blocks, certifiers, compat, lowering, rigorous
-from lipsense.network import freeze, run
+from lipsense.bounds.lirpa import certifiers, compat, lowering, rigorous
+from lipsense.network import blocks, freeze, run
+from lipsense.threat import Threat
 
 pytestmark = pytest.mark.usefixtures("lirpa")
 SHAPE = 2, 7, 7
@@ -32,7 +33,7 @@ def network_with(name):
 
 
 def least(network, certifier, norm, x, eps, matrix):
-    return bounds.create(certifier, network, x[:1], norm, None).bounds(x, eps).lower(matrix)
+    return bounds.create(certifier, network, x[:1], Threat(norm)).bounds(x, eps).lower(matrix)
 
 
 def attacked(network, norm, x, eps, row):
@@ -67,7 +68,7 @@ def test_patches_and_chunks_change_no_bound(name, norm, monkeypatch):
     matrix, eps = torch.randn(3, 3).double(), torch.tensor([0.02, 0.3]).double()
     for module in certifiers, rigorous:
         monkeypatch.setattr(module, "chunk_values", lambda x: 3000)
-    engine = bounds.create("crown", network, x[:1], norm, None)
+    engine = bounds.create("crown", network, x[:1], Threat(norm))
     assert engine.relaxation.patches
     chunked = engine.bounds(x, eps).lower(matrix)
     monkeypatch.undo()
@@ -81,7 +82,7 @@ def test_a_bound_does_not_depend_on_its_batch(certifier, norm):
     network = nn.Sequential(nn.Linear(4, 9), nn.ReLU(), nn.Linear(9, 9), nn.ReLU())
     network = freeze(network.extend([nn.Linear(9, 9), nn.ReLU(), nn.Linear(9, 2)]))
     x, eps = torch.randn(3, 4), torch.tensor([0.05, 0.4, 3]).double()
-    engine, matrix = bounds.create(certifier, network, x[:1], norm, None), torch.eye(2).double()
+    engine, matrix = bounds.create(certifier, network, x[:1], Threat(norm)), torch.eye(2).double()
     alone = [engine.bounds(x[[i]], eps[[i]]).lower(matrix) for i in range(3)]
     assert_close(engine.bounds(x, eps).lower(matrix), torch.cat(alone), atol=1e-7, rtol=0)
 
@@ -90,7 +91,7 @@ def test_hidden_bounds_are_computed_once(monkeypatch):
     network, x, calls = network_with("max"), torch.randn(1, *SHAPE), []
     backward = rigorous.backward_from
     monkeypatch.setattr(rigorous, "backward_from", lambda *a: calls.append(1) or backward(*a))
-    reach = bounds.create("crown", network, x, "linf", None).bounds(x, torch.ones(1).double())
+    reach = bounds.create("crown", network, x, Threat("linf")).bounds(x, torch.ones(1).double())
     first, count = reach.lower(torch.eye(3).double()), len(calls)
     assert torch.equal(reach.lower(torch.eye(3).double()), first)
     assert len(calls) == count > 0
@@ -145,7 +146,7 @@ def test_a_concatenation_joins_its_branches():
 def test_a_refusal_names_the_layer_and_its_place():
     network = freeze(nn.Sequential(nn.Flatten(), nn.Linear(3, 3), layers.LinfDistance(3, 2)))
     with pytest.raises(InputError, match=r"layer 2 \(LinfDistance\)"):
-        bounds.create("crown", network, torch.zeros(1, 3), "linf", None)
+        bounds.create("crown", network, torch.zeros(1, 3), Threat("linf"))
 
 
 def test_running_out_of_memory_is_not_blamed_on_the_network():

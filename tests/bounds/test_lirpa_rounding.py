@@ -8,6 +8,8 @@ from torch import nn
 
 from lipsense import Classifier, bounds, certify, layers
 from lipsense.bounds.lirpa import rigorous
+from lipsense.network.precision import Precision
+from lipsense.threat import Threat
 
 pytestmark = pytest.mark.usefixtures("lirpa")
 LIRPA = ["ibp", "crown-ibp", "cap", "crown", "alpha-crown"]
@@ -62,6 +64,7 @@ def test_no_certified_sample_flips_at_any_scale(certifier):
 
 def test_samples_flip_without_the_allowance(monkeypatch):
     monkeypatch.setattr(rigorous, "ROUNDOFF", 0.0)
+    monkeypatch.setattr(Precision, "relative", lambda *_: 1e-30)
     assert any(flips("crown", *case)[0] for case in itertools.product(["linf"], range(10)))
 
 
@@ -69,7 +72,7 @@ def test_samples_flip_without_the_allowance(monkeypatch):
 def test_overflow_gives_no_bound(certifier):
     network = nn.Sequential(nn.Linear(1, 2), nn.ReLU(), nn.Linear(2, 1)).double()
     x, eps = torch.zeros(2, 1).double(), torch.tensor([1, 1e308], dtype=torch.float64)
-    reach = bounds.create(certifier, network, x[:1], "linf", None).bounds(x, eps)
+    reach = bounds.create(certifier, network, x[:1], Threat("linf")).bounds(x, eps)
     assert reach.lower(torch.ones(1, 1).double()).isfinite().tolist() == [[True], [False]]
 
 
@@ -81,5 +84,5 @@ def test_depth_does_not_inflate_the_allowance():
         network.extend([nn.Linear(200, 200), nn.ReLU()])
         nn.init.kaiming_normal_(network[-2].weight)
     network, x = network[:-1].double(), torch.randn(1, 200).double()
-    reach = bounds.create("crown", network, x, "linf", None).bounds(x, torch.zeros(1).double())
+    reach = bounds.create("crown", network, x, Threat("linf")).bounds(x, torch.zeros(1).double())
     assert (network(x)[0, :5] - reach.lower(torch.eye(200).double()[:5])).max() < 1e-6

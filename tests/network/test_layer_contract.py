@@ -15,13 +15,14 @@ from torchvision import transforms
 from torchvision.transforms import v2
 
 import lipsense
-from lipsense import Classifier, InputError, layers
+from lipsense import Classifier, InputError, bounds, layers
 from lipsense.bounds.drift import Drift
 from lipsense.network import freeze, propagate, run
 from lipsense.network.families import Activation
 from lipsense.network.frozen import gains_along, run_exported, run_surrogate
 from lipsense.network.precision import Precision
 from lipsense.network.registry import REWRITES, TYPES, full_name
+from lipsense.threat import Threat
 
 VECTOR, SIGNAL, IMAGE = (12,), (4, 7), (4, 4, 6)
 
@@ -133,6 +134,10 @@ TABLE = [  # the shape of a sample, and a layer that takes it
     (IMAGE, lambda: tl.LayerCentering(4)),
 ]
 NO_BOUNDS = layers.Regions, layers.Smoothed  # each has a certifier of its own, tested elsewhere
+NO_LINEAR_BOUNDS = {
+    *(layers.Centering2d, layers.L2Pool2d, layers.LinfDistance, layers.Sort, layers.SortNetLayer),
+    *(layers.Summaries, nn.AdaptiveMaxPool2d),
+}
 
 
 def made(make, shape):
@@ -268,6 +273,31 @@ def test_the_contract(entry, tmp_path):
         for dtype in "float64", "float16", "bfloat16":
             with contextlib.suppress(InputError, NotImplementedError):  # refused, by us or torch
                 check_rounding(layer, shape, dtype)
+
+
+@pytest.mark.parametrize("entry", TABLE, ids=_name)
+@torch.no_grad()
+def test_the_contract_with_auto_lirpa(lirpa, entry):
+    """CROWN holds what the float32 module computes, or the layer is refused by name."""
+    shape, make = entry
+    layer = made(make, shape).eval()
+    if isinstance(layer, NO_BOUNDS):
+        return
+    # The first layer keeps a scaling from being applied to the threat.
+    network = chain(nn.LeakyReLU(1.0), *freeze(layer), nn.Flatten())
+    x = torch.randn(3, *shape) * torch.tensor([1, 3, 1e4]).view(3, *[1] * len(shape))
+    arguments = network, x[:1], Threat("linf"), Precision("float32")
+    if lacking := [m for m in network.modules() if type(m) in NO_LINEAR_BOUNDS]:
+        with pytest.raises(InputError, match=type(lacking[0]).__name__):
+            bounds.create("crown", *arguments)
+        return
+    eps = torch.tensor([1, 0, 0]).double()
+    low, high = bounds.create("crown", *arguments).bounds(x, eps).box()
+    moves = torch.randn(20, *x.shape).sign() * torch.rand(20, *x.shape).sqrt() * 0.999
+    for move in moves * eps.float().view(3, *[1] * len(shape)):
+        found = layer(x + move).flatten(1)
+        assert ((low <= found) & (found <= high)).all()
+    assert (high - low)[1].max() < 1e-3 * (1 + found[1].abs().max())
 
 
 def test_every_type_and_rewrite_has_an_entry():

@@ -8,7 +8,7 @@ import torch
 import lipsense
 from lipsense import backends, bounds
 from lipsense.rules import reasoner_for
-from lipsense.threat import Ball
+from lipsense.threat import Threat
 from lipsense.training import trainer
 
 CASES = [(name, "linf") for name in backends.BACKENDS if name != "cnn-smoothing"]
@@ -43,12 +43,12 @@ def test_bounds_contain_sampled_and_attacked_outputs(case, digits):
     model, norm, eps = case
     test = digits.test[::25]
     engine = bounds.create(
-        model.settings["certifier"], model.network, test.x[:1], norm, model.domain
+        model.settings["certifier"], model.network, test.x[:1], Threat(norm, model.domain)
     )
     prepared = engine.prepare(test.x, model.logits(test.x))
     lower, upper = engine.bounds(prepared, torch.full((len(test),), eps).double()).box()
     points = [
-        Ball(norm, model.domain).project(test.x + torch.randn_like(test.x), test.x, eps)
+        Threat(norm, model.domain).project(test.x + torch.randn_like(test.x), test.x, eps)
         for _ in range(3)
     ]
     points.append(lipsense.pgd(model, test.x, test.y, norm, eps, steps=10, restarts=2)[0])

@@ -10,11 +10,11 @@ from torch import nn
 from torch.testing import assert_close
 
 from lipsense import InputError, bounds, certify, layers
-from lipsense.bounds import interval
 from lipsense.bounds.lirpa import compat
 from lipsense.bounds.lirpa.lowering import lower
 from lipsense.network import freeze, run
 from lipsense.network.registry import TYPES
+from lipsense.threat import Threat
 from networks import NETWORKS, SHAPE, is_sound, make
 
 LIRPA = ["ibp", "crown-ibp", "cap", "crown", "alpha-crown"]
@@ -53,8 +53,8 @@ def test_the_soundness_test_catches_a_constant_that_is_too_small(monkeypatch):
 
 
 def test_the_soundness_test_catches_a_box_that_is_too_small(monkeypatch):
-    true_box = interval.enclosing_box
-    monkeypatch.setattr(interval, "enclosing_box", lambda x, eps, *a: true_box(x, eps * 0.9, *a))
+    true_box = Threat.box
+    monkeypatch.setattr(Threat, "box", lambda self, x, eps: true_box(self, x, eps * 0.9))
     assert not is_sound(make("distance"), "interval", "linf", 0.02)
 
 
@@ -98,7 +98,7 @@ def test_the_adapter_reproduces_auto_lirpa_0_7_1(lirpa, reference, method, norm,
         nn.Linear(32, 10),
     )
     net.load_state_dict({k[4:]: v for k, v in stored.items() if k.startswith("net.")})
-    engine = bounds.create(method, freeze(net), stored["x"][:1], norm, domain)
+    engine = bounds.create(method, freeze(net), stored["x"][:1], Threat(norm, domain))
     identity, budget = torch.eye(10).double(), torch.tensor([eps]).double()
     for x, y, expected in zip(stored["x"], stored["y"], stored[f"{norm}.{method}"], strict=True):
         found = engine.bounds(x[None], budget).lower(
@@ -112,7 +112,7 @@ def test_optimised_slopes_beat_crown_which_beats_equal_slopes(lirpa):
     network, x = freeze(make("relu")), torch.rand(4, *SHAPE)
     matrix, eps = torch.randn(3, 4).double(), torch.full((4,), 1.0).double()
     cap, crown, alpha = (
-        bounds.create(name, network, x[:1], "linf", None).bounds(x, eps).lower(matrix).mean()
+        bounds.create(name, network, x[:1], Threat("linf")).bounds(x, eps).lower(matrix).mean()
         for name in ("cap", "crown", "alpha-crown")
     )
     assert cap + 1e-3 < crown < alpha - 1e-3

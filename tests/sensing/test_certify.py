@@ -12,7 +12,7 @@ from torch.testing import assert_close
 from lipsense import Classifier, InputError, certify, layers, pgd
 from lipsense.layers.smoothed import least_probability
 from lipsense.rules import reasoner_for
-from lipsense.threat import NORMS, Ball
+from lipsense.threat import NORMS, Threat
 from networks import NETWORKS, SHAPE, make
 
 OURS = ["radius", "interval"]
@@ -150,7 +150,7 @@ def test_the_attack_wins_just_past_the_true_radius(norm, rows):
 @pytest.mark.parametrize("norm", NORMS)
 def test_projection_never_rounds_out_of_the_ball(norm):
     x = torch.rand(500, 9)
-    inside = Ball(norm, (0, 1)).project(x + torch.randn_like(x), x, 0.1)
+    inside = Threat(norm, (0, 1)).project(x + torch.randn_like(x), x, 0.1)
     assert ((inside.double() - x).norm(NORMS[norm], dim=1) <= 0.1).all()
     assert ((inside >= 0) & (inside <= 1)).all()
 

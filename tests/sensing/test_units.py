@@ -29,7 +29,7 @@ def test_crown_holds(lirpa, name, norm):
 
 
 def test_the_soundness_test_catches_ignored_units(monkeypatch):
-    monkeypatch.setattr(lipschitz, "leading_scaling", lambda *_: (0, 1.0))
+    monkeypatch.setattr(lipschitz, "stretched_unit", lambda *_: 1.0)
     assert not is_sound(make("distance"), "radius", "linf", 0.02, units=uneven() + 2)
 
 

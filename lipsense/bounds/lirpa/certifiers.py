@@ -37,7 +37,8 @@ class _Relaxed(LogitBounds):
                 for batch in self.batches
             ]
         )
-        return least.where(least.isfinite(), -torch.inf)
+        # The intervals have no finite magnitude where the model itself could overflow.
+        return least.where(least.isfinite() & self.magnitude.isfinite()[:, None], -torch.inf)
 
 
 class _Lirpa(Certifier):
@@ -46,27 +47,27 @@ class _Lirpa(Certifier):
     search_steps = 12
 
     def set_up(self, example: Tensor) -> None:
-        threat = self.norm, self.domain, self.units
         preprocessing, body = split_preprocessing(self.network)
         empty = run(preprocessing, example[:1])[:0].double()
-        body = lower(body, empty, len(preprocessing))
+        body = lower(body, empty, len(preprocessing), self.precision)
         self.has_slopes = any(isinstance(block, nn.ReLU) for block in body.modules())
-        cost = Cost(body, empty, self.norm, patches=False)
+        cost = Cost(body, empty, self.threat.norm, patches=False)
         tuned = isinstance(self, AlphaCrown) and cost.hidden_values <= _MAX_TUNED
         patches = not tuned and fits_patches(body, empty)
-        cost = Cost(body, empty, self.norm, patches) if patches else cost
+        cost = Cost(body, empty, self.threat.norm, patches) if patches else cost
         self._plan(cost, example, tuned)
         self.relaxation = Rigorous(
             preprocessing,
             body,
             example,
-            *threat,
+            self.threat,
+            precision=self.precision,
             cost=cost,
             patches=patches,
             tune_hidden=tuned,
             equal_slopes=self.equal_slopes,
         )
-        self.interval = Interval(self.network, example, *threat)
+        self.interval = Interval(self.network, example, self.threat, self.precision)
 
     def _plan(self, cost: Cost, example: Tensor, tuned: bool) -> None:
         """Sets how many samples and specification rows go into one pass, or refuses the network."""

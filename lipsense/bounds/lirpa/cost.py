@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from torch import Tensor, nn
 
 from lipsense import layers
-from lipsense.bounds.lirpa import blocks
+from lipsense.network import blocks
 
 _WORK_A_VALUE = 40  # reading and writing a coefficient takes about as long as this many products
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from lipsense.bounds.lirpa.blocks import TRACED
 from lipsense.bounds.lirpa.compat import auto_lirpa
+from lipsense.network.blocks import TRACED
 
 
 class _Delegate:

@@ -1,17 +1,16 @@
 """Hands a network and a threat to auto_LiRPA."""
 
-import itertools
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from lipsense import layers
-from lipsense.bounds.interval import propagate
+from lipsense.bounds.gain import count_scalings, stretched_unit
 from lipsense.bounds.lirpa.compat import auto_lirpa, working_in
 from lipsense.bounds.lirpa.operators import custom_operators
-from lipsense.network import run
-from lipsense.threat import NORMS, Domain, Units, enclosing_box
+from lipsense.network import propagate, run
+from lipsense.network.precision import OWN, Precision
+from lipsense.threat import NORMS, Threat
 
 # Every sample takes the same steps, so that none depends on the rest of its batch.
 _OPTIMISER = {"iteration": 30, "lr_alpha": 0.25, "lr_decay": 0.95, "early_stop_patience": 1000}
@@ -19,21 +18,8 @@ _OPTIMISER = {"iteration": 30, "lr_alpha": 0.25, "lr_decay": 0.95, "early_stop_p
 
 def split_preprocessing(network: nn.Sequential) -> tuple[nn.Sequential, nn.Sequential]:
     """The leading scalings and reshapes, which are applied to the threat, and the rest."""
-    modules, kinds = list(network), layers.Affine | nn.Flatten | nn.Unflatten
-    leading = list(itertools.takewhile(lambda layer: isinstance(layer, kinds), modules))
-    return nn.Sequential(*leading), nn.Sequential(*modules[len(leading) :])
-
-
-def absolute_image(preprocessing: nn.Sequential, x: Tensor, *, shifted: bool) -> Tensor:
-    """The preprocessing with absolute values throughout, with or without its shifts."""
-    x = x.double().abs()
-    for layer in preprocessing:
-        if isinstance(layer, layers.Affine):
-            x = (x.movedim(1, -1) * layer.scale.abs() + layer.shift.abs() * shifted).movedim(-1, 1)
-            x = x + 1e-300
-        else:
-            x = layer(x)
-    return x.flatten(1)
+    count = count_scalings(network)
+    return network[:count], network[count:]
 
 
 class Relaxation:
@@ -47,17 +33,16 @@ class Relaxation:
         preprocessing: nn.Sequential,
         body: nn.Sequential,
         example: Tensor,
-        norm: str,
-        domain: Domain,
-        units: Units = None,
+        threat: Threat,
         *,
+        precision: Precision = OWN,
         patches: bool,
         equal_slopes: bool = False,
         **options: object,
     ) -> None:
-        self.preprocessing, self.norm, self.domain, self.units = preprocessing, norm, domain, units
-        unit = torch.ones_like(example[:1]) if units is None else units[None]
-        self.stretch = absolute_image(preprocessing, unit, shifted=False).max().item()
+        self.preprocessing, self.threat, self.precision = preprocessing, threat, precision
+        unit = torch.ones_like(example[0]) if threat.units is None else threat.units
+        self.stretch = stretched_unit(preprocessing, unit)
         self.dtype, self.library = next(body.parameters()).dtype, auto_lirpa()
         slopes = "same-slope" if equal_slopes else "adaptive"
         options |= {"relu": slopes, "activation_bound_option": slopes}
@@ -89,13 +74,13 @@ class Relaxation:
         """auto_LiRPA's `compute_bounds` over the threat."""
         x = x.contiguous()  # auto_LiRPA takes views, which fail on channels-last images
         extent: dict[str, object]
-        if self.norm == "linf":
-            box = enclosing_box(x, eps, self.domain, self.units)
-            low, high = propagate(self.preprocessing, *box)
+        if self.threat.norm == "linf":
+            low, high = map(self.precision.round, self.threat.box(x, eps))
+            low, high = propagate(self.preprocessing, low, high, self.precision)
             extent = {"x_L": low.to(self.dtype), "x_U": high.to(self.dtype)}
         else:
             extent = {"eps": self.radius(x, eps)}
-        ball = self.library.PerturbationLpNorm(norm=NORMS[self.norm], **extent)
+        ball = self.library.PerturbationLpNorm(norm=NORMS[self.threat.norm], **extent)
         bounded = self.library.BoundedTensor(run(self.preprocessing, x).to(self.dtype), ball)
         with working_in(self.dtype):
             return self.graph.compute_bounds(x=(bounded,), **{"bound_upper": False} | options)

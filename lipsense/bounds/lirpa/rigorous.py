@@ -13,13 +13,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lipsense import layers
-from lipsense.bounds.lirpa import blocks
+from lipsense.bounds.gain import scaling_error
 from lipsense.bounds.lirpa.compat import backward_from
 from lipsense.bounds.lirpa.cost import Cost, chunk_values
-from lipsense.bounds.lirpa.relaxation import Relaxation, absolute_image
+from lipsense.bounds.lirpa.relaxation import Relaxation
 from lipsense.errors import InputError
-from lipsense.network import run
+from lipsense.network import blocks, run
 from lipsense.specification import ROUNDOFF
 from lipsense.threat import per_sample
 
@@ -42,19 +41,27 @@ class Rigorous(Relaxation):
     of hidden neurons."""
 
     def __init__(
-        self, preprocessing: nn.Sequential, body: nn.Sequential, *threat: Any, **options: Any
+        self, preprocessing: nn.Sequential, body: nn.Sequential, *arguments: Any, **options: Any
     ) -> None:
         self.cost: Cost = options.pop("cost")
         self.tune_hidden, self.patches = options.pop("tune_hidden"), options["patches"]
-        super().__init__(preprocessing, body, *threat, sparse_intermediate_bounds=False, **options)
+        super().__init__(
+            preprocessing, body, *arguments, sparse_intermediate_bounds=False, **options
+        )
         self.memo, self.method, self.kinds = Memo(), "", self.library.bound_ops
         self.input = self.graph[self.graph.input_name[0]]
         nodes = [node for node in self.graph._modules.values() if node.inputs]
         # No sum has more terms than the largest tensor has values, or than there are nodes.
         terms = max(math.prod(node.output_shape[1:]) for node in [self.input, *nodes]) + len(nodes)
         self.rounding = 8 * (terms + 16) * ROUNDOFF
+        self.underflow = terms * self.precision.underflow
         for node in nodes:
-            magnitude = self._magnitude_rule(node, body)
+            block = self._block(node, body)
+            magnitude = self._magnitude_rule(node, block)
+            # The model's own error, which lowering notes on the last block of each layer.
+            node.share = getattr(block, "share", 0.0)
+            if isinstance(node, self.kinds.BoundAdd):
+                node.share = self.precision.relative(1)
             node.interval_propagate = functools.partial(
                 self._interval, node, node.interval_propagate, magnitude
             )
@@ -68,15 +75,17 @@ class Rigorous(Relaxation):
         return isinstance(node, self.kinds.BoundLinear | self.kinds.BoundConv)
 
     def _is_ball(self, node: Any) -> bool:
-        return node is self.input and self.norm == "l2"
+        return node is self.input and self.threat.norm == "l2"
 
-    def _magnitude_rule(self, node: Any, body: nn.Sequential) -> Callable[..., Tensor] | None:
-        """From bounds on |inputs| to the sum of |terms| of each output. None if nothing rounds."""
-        block = getattr(node, "block", None)
+    def _block(self, node: Any, body: nn.Sequential) -> Any:
         if self._is_affine(node):
-            layer: Any = body.get_submodule(node.inputs[1].ori_name.removesuffix(".weight"))
-            bias = getattr(layer, "bias_magnitude", layer.bias.abs())
-            weight = layer.weight.abs()
+            return body.get_submodule(node.inputs[1].ori_name.removesuffix(".weight"))
+        return getattr(node, "block", None)
+
+    def _magnitude_rule(self, node: Any, block: Any) -> Callable[..., Tensor] | None:
+        """From bounds on |inputs| to the sum of |terms| of each output. None if nothing rounds."""
+        if self._is_affine(node):
+            weight, bias = block.weight.abs(), getattr(block, "bias_magnitude", block.bias.abs())
             return lambda x: node.forward(x, weight, bias)
         if isinstance(node, self.kinds.BoundAdd):
             return torch.add
@@ -85,17 +94,16 @@ class Rigorous(Relaxation):
         if isinstance(block, blocks.Sparse):
             return block.magnitude
         if isinstance(block, blocks.Smooth):
-            return lambda x: 1 + block.compute(x * 0).abs() + 3 * block.slope * x
+            return lambda x: 1 + block.offset + 3 * block.slope * x
         if isinstance(block, blocks.Reshape | blocks.Increasing):
             return None
         raise InputError(f"the rounding of auto_LiRPA's {type(node).__name__} is not known")
 
     def radius(self, x: Tensor, eps: Tensor) -> Tensor:
         """[batch, 1]: each sample's l2 budget after the preprocessing, its rounding included."""
-        scalings = sum(isinstance(layer, layers.Affine) for layer in self.preprocessing)
-        size = absolute_image(self.preprocessing, x, shifted=True).sum(1)
-        reach = eps * self.stretch * (1 + 4 * (scalings + 1) * ROUNDOFF)
-        return (reach + size * (4 * scalings * ROUNDOFF))[:, None]
+        terms, share = scaling_error(self.preprocessing, x, self.precision)
+        error = (terms.flatten(1).norm(dim=1) + 1e-150) * (2 * share)  # squares may underflow
+        return (eps * self.stretch * (1 + 2 * share) + error)[:, None]
 
     def _enclose(self, node: Any, box: Any) -> Box:
         """auto_LiRPA gives an l2 ball's centre as the input's interval."""
@@ -125,7 +133,7 @@ class Rigorous(Relaxation):
         size = magnitude(*sizes)
         largest = torch.stack([part.flatten(1).amax(1) for part in [size, *sizes]]).sum(0)
         floor = ((1 + largest) * _UNDERFLOW).where(largest < _OVERFLOW, torch.inf)
-        slack = size * self.rounding + per_sample(floor, size)
+        slack = size * (self.rounding + node.share) + per_sample(floor + self.underflow, size)
         self.memo.slack[node.name] = slack, floor
         if isinstance(node, self.kinds.BoundRelu):  # only its lines round
             return lower, upper

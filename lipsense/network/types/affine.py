@@ -7,8 +7,9 @@ from torch import Tensor, nn
 
 from lipsense.errors import InputError
 from lipsense.layers import Affine
+from lipsense.network import block_patterns, blocks
 from lipsense.network.gain import Gain, largest
-from lipsense.network.registry import Box, LayerType, function, rewrites
+from lipsense.network.registry import Box, LayerType, Site, function, rewrites
 
 
 class AffineType(LayerType):
@@ -29,6 +30,13 @@ class AffineType(LayerType):
 
     def terms(self, layer: Affine, size: Tensor) -> Tensor:
         return (size.movedim(1, -1) * layer.scale.abs() + _shift_terms(layer)).movedim(-1, 1)
+
+    def lirpa(self, layer: Affine, site: Site) -> list[nn.Module]:
+        x = site.x
+        scale, shift = (values.double().expand(x.shape[1]) for values in (layer.scale, layer.shift))
+        block = blocks.channel_map(block_patterns.identity(x) * scale, shift, x)
+        block.bias_magnitude = _shift_terms(layer).double().expand(x.shape[1])
+        return [block]
 
 
 def _shift_terms(layer: Affine) -> Tensor:

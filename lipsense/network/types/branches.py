@@ -7,11 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from lipsense import layers
+from lipsense.network import blocks
 from lipsense.network.families import Branching
 from lipsense.network.frozen import freeze_child, gains_along, propagate
 from lipsense.network.gain import SPARE, Gain
 from lipsense.network.precision import Precision
-from lipsense.network.registry import Box
+from lipsense.network.registry import Box, Site
 
 
 def _path_gain(path: nn.Sequential, x: Tensor) -> tuple[float, float, float]:
@@ -52,6 +53,9 @@ class Residual(Branching):
         error = self.rounding_error(layer, high.maximum(-low), precision)
         return low - error, high + error  # type: ignore[operator]
 
+    def lirpa(self, layer: layers.Residual, site: Site) -> list[nn.Module]:
+        return [layers.Residual(*site.paths)]
+
 
 class Concat(Branching):
     module, settings, branches = layers.Concat, ("dim",), ("networks",)
@@ -70,6 +74,9 @@ class Concat(Branching):
         boxes = [propagate(*path, upper, precision) for path in self.paths(layer, lower)]
         low, high = (torch.cat(ends, layer.dim) for ends in zip(*boxes, strict=True))
         return low, high
+
+    def lirpa(self, layer: layers.Concat, site: Site) -> list[nn.Module]:
+        return [blocks.concatenation(site.paths, site.x, layer.dim)]
 
 
 class Regions(Branching):

@@ -17,8 +17,7 @@ class ELU(Activation):
         return max(1, abs(layer.alpha))
 
     def curvature(self, layer: nn.ELU) -> float:
-        """On each side of 0. Unless alpha is 1, the slope also jumps there."""
-        return abs(layer.alpha)
+        return 1.0 if layer.alpha == 1 else math.inf
 
     def offset(self, layer: nn.ELU) -> float:
         return abs(layer.alpha)  # some kernels subtract 1 from exp(x)

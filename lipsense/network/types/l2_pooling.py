@@ -8,10 +8,11 @@ from torch import Tensor, nn
 
 from lipsense import layers
 from lipsense.errors import InputError
+from lipsense.network import blocks
 from lipsense.network.families import Average, copying_gain
 from lipsense.network.gain import SPARE, Gain
 from lipsense.network.precision import Precision
-from lipsense.network.registry import Box, LayerType, function, rewrites
+from lipsense.network.registry import Box, LayerType, Site, function, rewrites
 from lipsense.specification import ROUNDOFF
 
 _UNDERFLOW = 1e-11  # the rounding of this much covers what float32 squares lose near 0
@@ -49,6 +50,9 @@ class ScaledGlobalAvgPool2d(Average):
 
     def roundings(self, layer: nn.Module, x: Tensor) -> float:
         return x.shape[2] * x.shape[3] + 4
+
+    def lirpa(self, layer: nn.Module, site: Site) -> list[nn.Module]:
+        return [blocks.linear_map(layer, site.x, 2)]
 
 
 class Centering2d(LayerType):

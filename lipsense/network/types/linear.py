@@ -1,5 +1,6 @@
 """Dense and convolutional layers."""
 
+import functools
 import hashlib
 import math
 from typing import Any
@@ -10,8 +11,9 @@ from torch import Tensor, nn
 from lipsense import layers
 from lipsense.errors import InputError
 from lipsense.layers.linear import filled
+from lipsense.network import blocks
 from lipsense.network.gain import Gain, largest
-from lipsense.network.registry import Box, LayerType, function, pair, rewrites, settings_of
+from lipsense.network.registry import Box, LayerType, Site, function, pair, rewrites, settings_of
 from lipsense.network.spectral import convolution_norm, padding_copies, spectral_norm
 from lipsense.specification import ROUNDOFF
 
@@ -96,6 +98,12 @@ class Linear(_Weighted):
         weight = layer.weight.double()
         return spectral_norm(weight), largest(weight.abs().sum(0)), 1.0
 
+    def lirpa(self, layer: nn.Linear, site: Site) -> list[nn.Module]:
+        weight, bias = layer.weight.double(), None if layer.bias is None else layer.bias.double()
+        if (axes := site.x.ndim) == 2:
+            return [blocks.dense(weight, bias)]
+        return [blocks.along(weight, bias, site.x, slice(axes - 1, axes), [len(weight)])]
+
 
 class Conv2d(_Weighted):
     module, limits = nn.Conv2d, {"padding": 256, "dilation": 4096}
@@ -118,6 +126,25 @@ class Conv2d(_Weighted):
         columns = layer.weight.double().abs().unflatten(0, (layer.groups, -1)).sum((1, 3, 4))
         size = x.shape[-2:]
         return convolution_norm(layer, size), largest(columns), padding_copies(layer, size)
+
+    def lirpa(self, layer: nn.Conv2d, site: Site) -> list[nn.Module]:
+        """Groups and dilation become zeros in the kernel, and unusual padding its own block."""
+        x = site.x
+        span = [(k - 1) * d + 1 for k, d in zip(layer.kernel_size, layer.dilation, strict=True)]
+        weight = layer.weight.double()
+        if layer.groups > 1 or layer.dilation != (1, 1):
+            blocks.check_size(layer.out_channels * layer.in_channels * math.prod(span))
+            parts, weight = weight.chunk(layer.groups), x.new_zeros(len(weight), x.shape[1], *span)
+            used = weight[..., :: layer.dilation[0], :: layer.dilation[1]]
+            for group, (rows, part) in enumerate(zip(used.chunk(layer.groups), parts, strict=True)):
+                rows.chunk(layer.groups, 1)[group].copy_(part)
+        bias = None if layer.bias is None else layer.bias.double()
+        left, right, top, bottom = ends = layer._reversed_padding_repeated_twice
+        mode = "constant" if layer.padding_mode == "zeros" or not any(ends) else layer.padding_mode
+        if mode == "constant" and (left, top) == (right, bottom):
+            return [blocks.convolution(weight, bias, layer.stride, (top, left))]
+        pad = functools.partial(nn.functional.pad, pad=ends, mode=mode)
+        return [blocks.rearrangement(pad, x), blocks.convolution(weight, bias, layer.stride)]
 
 
 @rewrites(layers.AOLConv2d, layers.OrthogonalConv2d, layers.OrthogonalLinear, layers.RowL1Linear)

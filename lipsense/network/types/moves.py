@@ -8,24 +8,25 @@ from torch import Tensor, nn
 
 from lipsense import layers
 from lipsense.errors import InputError
-from lipsense.network.families import Selection, copying_gain
+from lipsense.network import blocks
+from lipsense.network.families import Rearrangement, copying_gain
 from lipsense.network.gain import Gain
-from lipsense.network.registry import Box, function, rewrites
+from lipsense.network.registry import Box, Site, function, rewrites
 
 # Torch finds a source pixel by multiplying with 1 / factor. Past 40, or for a fraction, rounding
 # can make it pick another pixel in float32 than in float64.
 _LARGEST_FACTOR = 32
 
 
-class Permute(Selection):
+class Permute(Rearrangement):
     module, settings = layers.Permute, ("dims",)
 
 
-class Slice(Selection):
+class Slice(Rearrangement):
     module, settings = layers.Slice, ("dim", "start", "stop", "step")
 
 
-class Pad(Selection):
+class Pad(Rearrangement):
     """A user's module rounds the constant, and nothing else."""
 
     module, settings = layers.Pad, ("padding", "mode", "value")
@@ -47,8 +48,13 @@ class Pad(Selection):
     def terms(self, layer: layers.Pad, size: Tensor) -> Tensor:
         return layer(torch.zeros_like(size)).abs()
 
+    def lirpa(self, layer: layers.Pad, site: Site) -> list[nn.Module]:
+        block = blocks.rearrangement(layers.Pad(layer.padding, layer.mode), site.x)
+        block.bias = layer(site.x.new_zeros(1, *site.x.shape[1:])).flatten()
+        return [block]
 
-class Upsample(Selection):
+
+class Upsample(Rearrangement):
     module, settings = nn.Upsample, ("size", "scale_factor", "mode")
     limits = {"size": 4096, "scale_factor": _LARGEST_FACTOR}  # noqa: RUF012
 

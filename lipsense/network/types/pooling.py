@@ -7,9 +7,10 @@ from torch import Tensor, nn
 
 from lipsense import layers
 from lipsense.errors import InputError
+from lipsense.network import block_patterns, blocks
 from lipsense.network.families import Average, Selection
 from lipsense.network.gain import SPARE, Gain
-from lipsense.network.registry import function, pair
+from lipsense.network.registry import Site, function, pair
 
 
 class MaxPool2d(Selection):
@@ -26,6 +27,11 @@ class MaxPool2d(Selection):
         axes = zip(*map(pair, (layer.kernel_size, layer.stride, layer.dilation)), strict=True)
         windows = (min(size, -(-((size - 1) * gap + 1) // stride)) for size, stride, gap in axes)
         return Gain(1, math.sqrt(math.prod(windows)), 1, outputs)
+
+    def lirpa(self, layer: nn.MaxPool2d, site: Site) -> list[nn.Module]:
+        if (x := site.x).ndim != 4:
+            raise self.lacks("linear bounds without a channel axis")
+        return [blocks.Increasing(layer, block_patterns.max_pool(layer, x, site.rectified), x)]
 
 
 class AdaptiveMaxPool2d(Selection):
@@ -55,6 +61,14 @@ class AvgPool2d(Average):
     def roundings(self, layer: nn.AvgPool2d, x: Tensor) -> float:
         return math.prod(pair(layer.kernel_size)) + 2
 
+    def lirpa(self, layer: nn.AvgPool2d, site: Site) -> list[nn.Module]:
+        x, whole_windows = site.x, layer.count_include_pad or not any(pair(layer.padding))
+        plain = whole_windows and not (layer.ceil_mode or layer.divisor_override)
+        if plain and block_patterns.is_small_window(layer.kernel_size, x):
+            mean = block_patterns.taps(layer.kernel_size, x).mean(0)
+            return [blocks.convolution(mean, None, layer.stride, layer.padding)]
+        return [blocks.linear_map(layer, x, x.ndim - 2)]
+
 
 class AdaptiveAvgPool2d(Average):
     module, settings = nn.AdaptiveAvgPool2d, ("output_size",)
@@ -62,6 +76,9 @@ class AdaptiveAvgPool2d(Average):
 
     def roundings(self, layer: nn.AdaptiveAvgPool2d, x: Tensor) -> float:
         return x.shape[-2] * x.shape[-1] + 2
+
+    def lirpa(self, layer: nn.Module, site: Site) -> list[nn.Module]:
+        return [blocks.linear_map(layer, site.x, site.x.ndim - 2)]
 
 
 class Summaries(Average):

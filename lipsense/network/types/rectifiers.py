@@ -5,15 +5,20 @@ from torch import Tensor, nn
 
 from lipsense import layers
 from lipsense.errors import InputError
+from lipsense.network import blocks
+from lipsense.network.block_patterns import identity, two_relus
 from lipsense.network.families import Activation, Selection
 from lipsense.network.gain import largest
-from lipsense.network.registry import Box, function, rewrites
+from lipsense.network.registry import Box, Site, function, rewrites
 
 _LEAK = 0.1
 
 
 class ReLU(Selection):
     module = nn.ReLU
+
+    def lirpa(self, layer: nn.ReLU, site: Site) -> list[nn.Module]:
+        return [nn.ReLU()]
 
 
 class LeakyReLU(Activation):
@@ -27,6 +32,9 @@ class LeakyReLU(Activation):
 
     def turning_points(self, layer: nn.LeakyReLU) -> tuple[float, ...]:
         return (0.0,) if layer.negative_slope < 0 else ()
+
+    def lirpa(self, layer: nn.LeakyReLU, site: Site) -> list[nn.Module]:
+        return two_relus(site.x, (1, -1), (0, 0), -layer.negative_slope, 0)
 
 
 class PReLU(Activation):
@@ -47,6 +55,9 @@ class PReLU(Activation):
     def turning_points(self, layer: nn.PReLU) -> tuple[float, ...]:
         return (0.0,)
 
+    def lirpa(self, layer: nn.PReLU, site: Site) -> list[nn.Module]:
+        return two_relus(site.x, (1, -1), (0, 0), -layer.weight.double().expand(site.x.shape[1]), 0)
+
 
 class Abs(Activation):
     module, accuracy = layers.Abs, 0
@@ -60,6 +71,9 @@ class Abs(Activation):
     def turning_points(self, layer: layers.Abs) -> tuple[float, ...]:
         return (0.0,)
 
+    def lirpa(self, layer: layers.Abs, site: Site) -> list[nn.Module]:
+        return two_relus(site.x, (1, -1), (0, 0), 1, 0)
+
 
 class ConcatReLU(Selection):
     """An input's two outputs share its change between them, and the second falls as it rises."""
@@ -68,6 +82,10 @@ class ConcatReLU(Selection):
 
     def interval(self, layer: layers.ConcatReLU, lower: Tensor, upper: Tensor) -> Box:
         return torch.cat([lower, -upper], 1).relu(), torch.cat([upper, -lower], 1).relu()
+
+    def lirpa(self, layer: layers.ConcatReLU, site: Site) -> list[nn.Module]:
+        both = torch.cat([identity(site.x), -identity(site.x)])
+        return [blocks.channel_map(both, None, site.x), nn.ReLU()]
 
 
 class Hardtanh(Activation):
@@ -85,6 +103,10 @@ class Hardtanh(Activation):
     def surrogate(self, layer: nn.Hardtanh, x: Tensor, p: float) -> Tensor:
         """A clipped value may still be within reach of its end, so it keeps a small gradient."""
         return layer(x) + _LEAK * (x - x.detach())
+
+    def lirpa(self, layer: nn.Hardtanh, site: Site) -> list[nn.Module]:
+        clip = two_relus(site.x, (1, 1), (layer.min_val, layer.max_val), -1, layer.min_val)
+        return [blocks.Increasing(layer, clip, site.x)]
 
 
 @rewrites(nn.ReLU6)

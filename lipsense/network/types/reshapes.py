@@ -1,21 +1,29 @@
 """Layers that only move values, or do nothing in eval mode."""
 
+from typing import ClassVar
+
 from torch import Tensor, nn
 
 from lipsense.errors import InputError
-from lipsense.network.families import Selection
-from lipsense.network.registry import function, rewrites
+from lipsense.network import block_patterns, blocks
+from lipsense.network.families import Rearrangement, Selection
+from lipsense.network.registry import Site, function, rewrites
 
 
 class Flatten(Selection):
-    module, settings = nn.Flatten, ("start_dim", "end_dim")
+    module: ClassVar[type[nn.Module]] = nn.Flatten
+    settings = ("start_dim", "end_dim")
+
+    def lirpa(self, layer: nn.Module, site: Site) -> list[nn.Module]:
+        shape = layer(site.x).shape[1:]
+        return [] if shape == site.x.shape[1:] else [blocks.Reshape(site.x, shape)]
 
 
-class Unflatten(Selection):
+class Unflatten(Flatten):
     module, settings = nn.Unflatten, ("dim", "unflattened_size")
 
 
-class PixelUnshuffle(Selection):
+class PixelUnshuffle(Rearrangement):
     module, settings = nn.PixelUnshuffle, ("downscale_factor",)
 
     def run(self, layer: nn.PixelUnshuffle, x: Tensor) -> Tensor:
@@ -25,8 +33,14 @@ class PixelUnshuffle(Selection):
             x.unflatten(-1, split).unflatten(-3, split).movedim((-4, -2), (-2, -1)).flatten(-5, -3)
         )
 
+    def lirpa(self, layer: nn.PixelUnshuffle, site: Site) -> list[nn.Module]:
+        if not block_patterns.is_small_window(size := layer.downscale_factor, site.x):
+            return super().lirpa(layer, site)
+        taps = block_patterns.taps(size, site.x).transpose(0, 1).flatten(0, 1)
+        return [blocks.convolution(taps, None, size)]
 
-class PixelShuffle(Selection):
+
+class PixelShuffle(Rearrangement):
     module, settings = nn.PixelShuffle, ("upscale_factor",)
 
     def run(self, layer: nn.PixelShuffle, x: Tensor) -> Tensor:

@@ -92,7 +92,10 @@ class Sparse(Operator):
         return self._apply_to(x, self.weights, self.bias)
 
     def magnitude(self, x: Tensor) -> Tensor:
-        return self._apply_to(x, self.weights.abs(), self.bias.abs())
+        bias = getattr(self, "bias_magnitude", self.bias.abs())  # if given, one a channel
+        return self._apply_to(
+            x, self.weights.abs(), bias.repeat_interleave(len(self.bias) // len(bias))
+        )
 
     def interval(self, *boxes: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
         lower, upper = boxes[0]
@@ -134,17 +137,26 @@ class Increasing(Operator):
 class Smooth(Operator):
     """An elementwise function f with |f'| <= slope and |f''| <= curvature, which may be infinite.
 
-    The computed f(z) must be within 16 units in the last place of 1 + |f(z)| + slope |z|.
+    Both |f(z)| and its computed error, divided by the block's `share`, must be at most
+    offset + slope |z|.
     """
 
     kind = "Smooth"
 
     def __init__(
-        self, function: Function, x: Tensor, *, slope: float, curvature: float, monotone: bool
+        self,
+        function: Function,
+        x: Tensor,
+        offset: float = 0.0,
+        *,
+        slope: float,
+        curvature: float,
+        monotone: bool,
     ) -> None:
         super().__init__(x.shape[1:])
         self.function = function.__call__  # type: ignore[operator]
         self.slope, self.curvature, self.monotone = slope, curvature, monotone
+        self.offset = offset
 
     def compute(self, x: Tensor) -> Tensor:
         return self.function(x)
