@@ -109,12 +109,9 @@ def predictions(settings: Settings, inputs: Sequence[str]) -> Iterator[list[Row]
     def model_for(split: Split, pixels: bool) -> Classifier:
         key = None if isinstance(given, Classifier) else (split.shape, pixels)
         if key not in models:
-            model, domain = given, settings.domain or ((0, 1) if pixels else None)
-            if not isinstance(model, Classifier):
-                how = split[:32].x, domain, reading.classes
-                model = checkpoints.own_model(settings, model, *how)  # type: ignore[arg-type]
-            model.classes = model.classes or list(reading.classes or ()) or None
-            models[key] = checkpoints.with_settings(model, settings).to(device)
+            domain = settings.domain or ((0, 1) if pixels else None)
+            model = checkpoints.prepare(given, settings, split[:32].x, domain, reading.classes)  # type: ignore[arg-type]
+            models[key] = model.to(device)
         return models[key]
 
     jobs = []

@@ -17,6 +17,7 @@ from PIL import Image
 from lipsense.data.reading import Part, Reading, Source
 from lipsense.data.spool import check_sample, collect
 from lipsense.errors import InputError
+from lipsense.io.metadata import DataLayout
 
 DAMAGED = zipfile.BadZipFile, gzip.BadGzipFile, zlib.error, EOFError, struct.error
 _BATCH_BYTES = 1 << 22
@@ -99,10 +100,10 @@ class _Arrays:
     def add(self, inputs: Iterable[np.ndarray], labels: Iterable[np.ndarray]) -> None:
         def standard(batch: np.ndarray) -> np.ndarray:
             ready = _standard(batch, self.reading, self.name)
-            kinds = {"pixels": ready.dtype == np.uint8, "symbols": batch.dtype.kind == "c"}
-            if (self.source.layout or kinds) != kinds:
+            layout = DataLayout(pixels=ready.dtype == np.uint8, symbols=batch.dtype.kind == "c")
+            if self.source.layout not in (DataLayout(), layout):
                 raise InputError(f"{self.name} mixes bytes, real numbers or complex numbers")
-            self.source.layout = kinds
+            self.source.layout = layout
             return ready
 
         samples = collect(map(standard, inputs), self.name)

@@ -15,6 +15,7 @@ from lipsense.data.pixels import Decoder, Header
 from lipsense.data.reading import Part, Reading, Source
 from lipsense.data.spool import DiskSplit, check_sample, collect
 from lipsense.errors import InputError
+from lipsense.io.metadata import DataLayout
 
 LONGEST_SIDE = 64  # of the default size
 _TEST_NAMES = ("test", "testing", "val", "valid", "validation")
@@ -147,7 +148,7 @@ def read_images(path: Path, reading: Reading) -> Source:
         files, lambda file: reading.own and _as_stored(file, Header.read(file, False), reading)
     )
     found = (_read_files([list(run)], reading, path.parent)[0] for _, run in runs)
-    return Source([Part(samples, []) for samples in found], layout={"pixels": True})
+    return Source([Part(samples, []) for samples in found], layout=DataLayout(pixels=True))
 
 
 def _labelled(folder: Path, is_training: bool) -> tuple[list[Path], list[str]]:
@@ -179,4 +180,4 @@ def read_folder(root: Path, reading: Reading) -> Source:
     listed = [_labelled(each, each != test and not reading.for_model) for each in folders]
     samples = _read_files([files for files, _ in listed], reading, root)
     parts = [Part(x, labels) for x, (_, labels) in zip(samples, listed, strict=True)]
-    return Source(parts, test is not None, layout={"pixels": True})
+    return Source(parts, test is not None, layout=DataLayout(pixels=True))

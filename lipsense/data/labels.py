@@ -25,7 +25,7 @@ def classes_in(source: Source, name: str) -> list[str]:
     """The source's own list, else its labels in order. Numbers are compared and ordered by value,
     except as the names of folders, which torchvision orders as text."""
     own, labels = source.parts[0].classes, set(source.parts[0].labels)
-    by_value = source.numeric or "features" in source.layout
+    by_value = source.numeric or bool(source.layout.features)
     spelled = (_canonical(t) if by_value else unicodedata.normalize("NFC", t) for t in labels)
     found = own or sorted(set(spelled))
     if not 2 <= len(found) <= MAX_CLASSES:

@@ -66,7 +66,7 @@ def _classes(source: Source, reading: Reading, name: str) -> list[str]:
     if count and not part.classes and len(written) < count:
         positions = list(map(str, range(count)))
         # Outside arrays, labels may count from 1, and folders are ordered 0, 1, 10, 2.
-        from_zero = "0" in written and ("features" in source.layout or count <= 10)
+        from_zero = "0" in written and (source.layout.features or count <= 10)
         if written <= set(positions) and (source.numeric or from_zero):
             return positions
         raise InputError(
@@ -90,9 +90,9 @@ def _labelled(name: str, source: Source, reading: Reading) -> Dataset:
                 f"{name} has one sample a class, not counting repeats, which leaves none to test on"
             )
     train = splits[0] if len(splits) == 2 else splits[0].subset(slice(0))
-    domain = (0.0, 1.0) if source.layout.get("pixels") else None
+    domain = (0.0, 1.0) if source.layout.pixels else None
     data = described(name, train, splits[-1], classes)
-    return replace(data, domain=domain, whole=whole, layout=DataLayout(**source.layout))
+    return replace(data, domain=domain, whole=whole, layout=source.layout)
 
 
 def _deviations(split: Split) -> list[float]:
@@ -159,4 +159,4 @@ def read_inputs(source: Any, reading: Reading | None = None) -> tuple[list[Split
     for samples in parts:
         if samples.names is None:
             samples.names = np.array([f"{name}[{row}]" for row in range(len(samples))], object)
-    return [samples.settled() for samples in parts], DataLayout(**found.layout)
+    return [samples.settled() for samples in parts], found.layout

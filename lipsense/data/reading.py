@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 from lipsense.data.spool import DiskSplit
 from lipsense.errors import InputError
+from lipsense.io.metadata import DataLayout
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,4 +62,4 @@ class Source:
     parts: list[Part]
     divided: bool = False  # the last part is the source's own test set
     numeric: bool = False  # its labels come from arrays
-    layout: dict[str, Any] = field(default_factory=dict)
+    layout: DataLayout = field(default_factory=DataLayout)

@@ -9,6 +9,7 @@ from lipsense.data.reading import Part, Reading, Source
 from lipsense.data.spool import collect
 from lipsense.errors import InputError, listing
 from lipsense.io import cells
+from lipsense.io.metadata import DataLayout
 from lipsense.io.spreadsheet import ROW_NAMES, Sheet
 
 _LABELS = ("label", "target", "class")
@@ -116,7 +117,7 @@ def read_table(path: Path, reading: Reading) -> Source:
     if label:
         _check_labels(sheet, label, labels, lines, decimal, reading.classes or ())
     samples.names = np.array(names, object)
-    return Source([Part(samples, labels)], layout={"features": features, "label": label})
+    return Source([Part(samples, labels)], layout=DataLayout(features=features, label=label))
 
 
 def _budget_columns(sheet: Sheet) -> tuple[str, str] | None:

@@ -34,10 +34,13 @@ def read_checkpoint(settings: Options) -> nn.Module | None:
     return (read_onnx if is_onnx(settings.checkpoint) else model_file.load)(settings.checkpoint)
 
 
-def own_model(
+def _wrap_module(
     settings: Settings, module: nn.Module, x: Tensor, domain: Domain, classes: Sequence[str] | None
 ) -> Classifier:
-    """With rules, its outputs are the logits of the classes, or else of every atom in order."""
+    """The user's module as a `Classifier` for inputs like x.
+
+    With rules, its outputs are the logits of the classes, or else of every atom in order.
+    """
     try:
         # Under rules lipsense runs the model. Otherwise its user does, in its own dtype.
         if isinstance(module, OnnxModule):
@@ -45,6 +48,7 @@ def own_model(
             model = Classifier(model.network) if settings.rules else model
         else:
             model = Classifier(convert(module, x)) if settings.rules else as_classifier(module, x)
+        outputs = model.logits(x[:1]).shape[1]
     except InputError as error:
         if x.ndim != 4 or count_scores(module, tuple(x.shape[1:])):
             raise
@@ -60,15 +64,19 @@ def own_model(
     model.metadata = replace(
         model.metadata, backend=str(settings.checkpoint), norm=settings.norm, certifier=certifier
     )
-    outputs = model.logits(x[:1]).shape[1]
     if settings.rules and classes and outputs > len(classes):
         model.reasoner = Reasoner.for_classes(KnowledgeBase.read(settings.rules), classes)
     model.classes = list(classes or map(str, range(max(outputs, 2))))
     return model
 
 
-def with_settings(model: Classifier, settings: Settings) -> Classifier:
-    """Under any new rules or decision."""
+def prepare(
+    model: nn.Module, settings: Settings, x: Tensor, domain: Domain, classes: Sequence[str] | None
+) -> Classifier:
+    """A checkpoint as a `Classifier`, under the rules and the decision that the settings give."""
+    if not isinstance(model, Classifier):
+        model = _wrap_module(settings, model, x, domain, classes)
+    model.classes = model.classes or list(classes or ()) or None
     if settings.rules:
         if not model.classes:
             raise InputError("--rules needs a model that names its classes")
@@ -76,20 +84,6 @@ def with_settings(model: Classifier, settings: Settings) -> Classifier:
     if settings.decision and model.reasoner:
         model.reasoner = model.reasoner.replace(decision=settings.decision)
     return model
-
-
-def fitted(
-    model: nn.Module, settings: Settings, data: Dataset, classes: Sequence[str] | None
-) -> Classifier:
-    """The checkpoint as a `Classifier`, checked against the data and under any new rules."""
-    if not isinstance(model, Classifier):
-        example = data.test[data.test.spread_sample(32)].x
-        model = own_model(settings, model, example, data.domain, classes or data.classes)
-    check_checkpoint(settings, model.metadata, model.classes, data)
-    if settings.seconds or settings.regions or settings.learn_weights:
-        raise InputError("--seconds, --regions and --learn-weights do not apply to a --checkpoint")
-    model.classes = model.classes or data.classes
-    return with_settings(model, settings)
 
 
 def metadata_to_save(model: Classifier, settings: Settings, data: Dataset) -> Metadata:

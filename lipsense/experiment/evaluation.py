@@ -166,20 +166,17 @@ def evaluate(
         chunk, effort = test[span].to(device), full | {"seed": seed}
         return _entry(_outcomes(model, chunk, threat, pairs, effort, searched))
 
-    def together(share: list[slice]) -> list[tuple[Header, Tensors]]:
-        pages, own = [resume_store / span.start for span in share], distributed.rank()
-        saved = distributed.lead(lambda: [page.read() for page in pages])
-        done = distributed.gather(lambda: own < len(share) and (saved[own] or work(share[own])))
-        done = list(filter(None, done))
-        fresh = [
-            pair for pair, old in zip(zip(pages, done, strict=True), saved, strict=True) if not old
-        ]
-        distributed.lead(lambda: [page.write(*entry) for page, entry in fresh])  # type: ignore[misc]
-        return done  # type: ignore[return-value]
+    def one_round(chunks: list[slice]) -> list[Any]:
+        """Each process takes one chunk, unless its result is stored."""
+        stores, own = [resume_store / span.start for span in chunks], distributed.rank()
+        saved = distributed.lead(lambda: [store.read() for store in stores])
+        done = distributed.gather(lambda: own < len(chunks) and (saved[own] or work(chunks[own])))
+        new = [(s, entry) for s, entry, old in zip(stores, done, saved, strict=False) if not old]
+        distributed.lead(lambda: [store.write(*entry) for store, entry in new])  # type: ignore[misc]
+        return done[: len(chunks)]
 
-    starts = progress_bar(range(0, len(spans), distributed.size()), desc="certify", leave=False)
-    entries = [
-        entry for start in starts for entry in together(spans[start : start + distributed.size()])
-    ]
+    size = distributed.size()
+    starts = progress_bar(range(0, len(spans), size), desc="certify", leave=False)
+    entries = [entry for start in starts for entry in one_round(spans[start : start + size])]
     outcomes = (_joined(entries, index, test.y.device) for index in range(len(pairs)))
     return [file_outcome(outcome, test, eps) for outcome in outcomes]

@@ -110,5 +110,5 @@ def with_budget(settings: Settings, metadata: Metadata) -> Settings:
         eps = 1.0
     elif norm == metadata.norm and not (settings.budgets == "raw" and metadata.units):
         eps = eps if metadata.eps is None else metadata.eps
-    budgets = dict.fromkeys(map(check_budget, settings.eps or [eps]))
-    return replace(settings, norm=Threat(norm).norm, eps=list(budgets))
+    budgets = list(map(check_budget, settings.eps or [eps]))
+    return replace(settings, norm=Threat(norm).norm, eps=budgets)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
 from lipsense import backends, distributed
 from lipsense.backends.regional import Grid
@@ -48,6 +49,28 @@ def _default_backend(norm: str, data: Dataset) -> str:
     return "interval-net" if len(data.train.shape) == 1 else "linf-dist"
 
 
+def _new_reasoner(settings: Settings, data: Dataset, device: torch.device) -> Reasoner:
+    # A user's architecture has an output for each class, and none for shipped attributes.
+    shipped = None if any(map(backends.is_architecture, settings.backend)) else data.rules
+    reasoner = reasoner_for(data.classes, shipped, settings.rules)
+    reasoner = reasoner.replace(decision=settings.decision or "marginal")
+    Objective(reasoner, device, settings.learn_weights)  # refuses rules that it cannot train on
+    return reasoner
+
+
+def _checked_model(
+    given: nn.Module, settings: Settings, data: Dataset, classes: Sequence[str] | None
+) -> Classifier:
+    classes = classes or data.classes
+    checkpoints.check_checkpoint(settings, metadata_of(given), classes, data)
+    if settings.seconds or settings.regions or settings.learn_weights:
+        raise InputError("--seconds, --regions and --learn-weights do not apply to a --checkpoint")
+    example = data.test[data.test.spread_sample(32)].x
+    model = checkpoints.prepare(given, settings, example, data.domain, classes)
+    model.metadata = checkpoints.metadata_to_save(model, settings, data)
+    return model
+
+
 def _methods(settings: Settings, reasoner: Reasoner | None) -> list[str]:
     offered = ["none"] if reasoner is None or reasoner.class_sensors is not None else []
     if reasoner:
@@ -77,27 +100,15 @@ class Experiment:
         if isinstance(given, Classifier) and reading.budgets is None:  # count eps in its units
             layout = replace(data.layout, unit=metadata.layout.unit)
             data = replace(data, units=metadata.units, layout=layout)
-        self.data, self.loaded, names = data, None, settings.backend
-        if given is not None:
-            self.loaded = checkpoints.fitted(given, settings, data, reading.classes)
-            self.loaded.metadata = checkpoints.metadata_to_save(self.loaded, settings, data)
-            names = [str(self.loaded.metadata.backend or "checkpoint")]
-        self.settings = replace(
-            settings,
-            dataset=dataset,
-            backend=list(dict.fromkeys(names or [_default_backend(settings.norm, data)])),
-            certifier=list(dict.fromkeys(settings.certifier)),
-            seed=list(dict.fromkeys(settings.seed)),
-        )
-        if self.loaded:
-            self.reasoner = self.loaded.to(self.device).reasoner
+        self.data, self.loaded = data, None
+        if given is None:
+            names = settings.backend or [_default_backend(settings.norm, data)]
+            self.reasoner: Reasoner | None = _new_reasoner(settings, data, self.device)
         else:
-            # A user's architecture has an output for each class, and none for shipped attributes.
-            plain = any(map(backends.is_architecture, self.settings.backend))
-            shipped = None if plain else self.data.rules
-            self.reasoner = reasoner_for(self.data.classes, shipped, settings.rules)
-            self.reasoner = self.reasoner.replace(decision=settings.decision or "marginal")
-            Objective(self.reasoner, self.device, settings.learn_weights)
+            self.loaded = _checked_model(given, settings, data, reading.classes).to(self.device)
+            names = [str(self.loaded.metadata.backend or "checkpoint")]
+            self.reasoner = self.loaded.reasoner
+        self.settings = replace(settings, dataset=dataset, backend=names)
         self.methods = _methods(settings, self.reasoner)
         self._searches: Searches | None = {} if self.loaded else None  # one model for every eps
         self.index = self.data.test.spread_sample(settings.limit)
@@ -161,7 +172,7 @@ class Experiment:
             return self.loaded
         torch.manual_seed(seed)
         model = trainer.train(
-            *self._backend(name, eps),
+            *self._untrained(name, eps),
             epochs=self.settings.epochs,
             seconds=self.settings.seconds,
             learn_weights=self.settings.learn_weights,
@@ -194,23 +205,24 @@ class Experiment:
         plain = [(model.without_reasoning(), [None])] if "none" in self.methods else []
         return [*plain, (model, reasoned)] if reasoned else [*plain]
 
-    def _backend(self, name: str, eps: float) -> tuple[backends.Backend, Dataset, Reasoner]:
-        assert self.reasoner is not None  # only a checkpoint may lack one
-        task = trainer.task_for(
-            self.data, self.reasoner, self.settings.norm, eps, self.settings.preset
-        )
+    def backend(self, name: str, eps: float, data: Dataset, reasoner: Reasoner) -> backends.Backend:
+        """An untrained backend on the run's device."""
+        task = trainer.task_for(data, reasoner, self.settings.norm, eps, self.settings.preset)
         create, cuts = functools.partial(backends.create, name), self.settings.regions
         if cuts and len(task.input_shape) == 1:
             raise InputError("--regions cuts images, and these samples are vectors")
-        backend = Grid(create, task, cuts) if cuts else create(task)
-        return backend.to(self.device), self.data, self.reasoner
+        return (Grid(create, task, cuts) if cuts else create(task)).to(self.device)
+
+    def _untrained(self, name: str, eps: float) -> tuple[backends.Backend, Dataset, Reasoner]:
+        assert self.reasoner is not None  # only a checkpoint may lack one
+        return self.backend(name, eps, self.data, self.reasoner), self.data, self.reasoner
 
     @torch.no_grad()
     def _check(self, name: str) -> None:
         """Try each certifier on the untrained model. That loads its kernels before any timing."""
         example = self.test[:1].x.to(self.device)
         try:
-            model = self.loaded or trainer.assemble(*self._backend(name, self.settings.eps[0]), 2)
+            model = self.loaded or trainer.assemble(*self._untrained(name, self.settings.eps[0]), 2)
             if (found := model(example).shape[1]) != len(self.data.classes):
                 raise InputError(f"it has {found} classes, and the data {len(self.data.classes)}")
             for certifier in self._certifiers(model):

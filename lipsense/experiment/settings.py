@@ -35,6 +35,10 @@ class Options:
     flip: bool = False
     weights: Path | None = None
 
+    def __post_init__(self) -> None:
+        for name in {"backend", "certifier", "seed", "eps"} & vars(self).keys():  # drop repeats
+            object.__setattr__(self, name, list(dict.fromkeys(getattr(self, name))))
+
 
 @dataclass(frozen=True, kw_only=True)
 class Settings(Options):

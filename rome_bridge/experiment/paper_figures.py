@@ -57,7 +57,7 @@ def draw_all(settings: FigureSettings) -> Path:
     needed = [figure for figure, _ in BESIDE.values()] if published else []
     wanted = dict.fromkeys([*settings.figure, *needed])
     with RunFolder(settings.out, run, "figures.json", _TRACES) as out:
-        for seed in dict.fromkeys(settings.seed):
+        for seed in settings.seed:
             if missing := [name for name in wanted if not out.has(figure=name, seed=seed)]:
                 setup = FigureSetup(scenario.system(out.folder, seed), scenario.test, seed)
             for name in progress_bar(missing, desc="figures"):

@@ -71,7 +71,7 @@ class Jamming:
         checkpoint = file_digest(settings.checkpoint)
         run = describe_run(settings, scenario.data, text, scenario.device, checkpoint)
         with Results(settings.out, run | {"data": scenario.title}, LAYOUT) as results:
-            for seed in dict.fromkeys(settings.seed):
+            for seed in settings.seed:
                 system = scenario.system(results.folder, seed, self.rules)
                 for backend, mode in self.cells:
                     if not results.has(backend=backend, encoder=mode, seed=seed):
@@ -79,7 +79,7 @@ class Jamming:
         return results
 
     def _run_cell(self, system: System, backend: str, mode: str, results: Results) -> None:
-        alone = len(self.cells) <= 2 and len(set(self.settings.seed)) == 1
+        alone = len(self.cells) <= 2 and len(self.settings.seed) == 1
         stem = file_stem("model", backend, mode, system.seed)
         stem = "model" if alone and (backend, mode) != _CONTROL else stem
         train = functools.partial(self._link, system, backend, mode)
@@ -117,7 +117,7 @@ class Jamming:
                 untrained = sensor_backend(backend, 2, -10, shape, scenario.threat, scenario.preset)
                 expert, own = Classifier(untrained.eval().finish(signal)), untrained.certifier
         usual = ["radius", "interval"] if own == "interval" else ["radius", "ibp", "crown"]
-        names = list(dict.fromkeys(self.settings.certifier or usual))
+        names = list(self.settings.certifier or usual)
         try:
             for name in names:
                 ReceiverCertifier.build(Ensemble([expert]), signal, name, scenario.threat)

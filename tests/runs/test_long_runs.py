@@ -17,7 +17,6 @@ import torch
 import lipsense
 from commands import refused
 from lipsense import cli
-from lipsense.data import sets
 from lipsense.experiment import evaluation
 from lipsense.training import loop
 
@@ -62,7 +61,7 @@ def test_ctrl_c_in_training_changes_no_bit(request, folder, tmp_path, monkeypatc
 
 def test_a_full_disk_at_any_write_loses_nothing(folder, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(loop, "SAVE_SECONDS", 0)
-    monkeypatch.setattr(sets, "_CHUNK_ROWS", 10)
+    monkeypatch.setattr("lipsense.data.samples._CHUNK_ROWS", 10)
     command = ["train", str(folder), "--backend", "groupsort", "--epochs", "2", "--out"]
     everything = counted(monkeypatch, os, "fsync", None, None)
     cli.main([*command, str(tmp_path / "whole")])

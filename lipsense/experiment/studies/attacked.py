@@ -57,7 +57,7 @@ def _sensor(study: Study, name: str, eps: float, holds: Tensor, poison: float) -
     kb = KnowledgeBase.parse(rules.one_of(range(2)), ["Class(1)"])
     reasoner, epochs = Reasoner(kb, kb.atoms), study.settings.epochs
     samples = epochs * len(study.data.train) if epochs else _SAMPLES
-    backend = study.backend(name, eps, data, reasoner)
+    backend = study.experiment.backend(name, eps, data, reasoner)
     return trainer.train(backend, data, reasoner, epochs=samples / _POOL, label=f"{name} sensor")
 
 

@@ -60,7 +60,9 @@ def _train(study: Study, name: str, eps: float, control: str) -> Classifier:
     plain = reasoner_for(data.classes, None)
     if control == "random attributes":
         reasoner = coded(_shuffled(table), class_sensors=True)
-    backend = study.backend(name, eps, data, plain if control == "no rules" else reasoner)
+    backend = study.experiment.backend(
+        name, eps, data, plain if control == "no rules" else reasoner
+    )
     if control == "learned head":
         start = torch.randn(len(data.classes), backend.task.sensors)
         backend = WithHead(backend, start).to(study.experiment.device)

@@ -5,8 +5,7 @@ from dataclasses import replace
 
 import torch
 
-from lipsense import backends, rules
-from lipsense.data import Dataset
+from lipsense import rules
 from lipsense.errors import InputError
 from lipsense.experiment.results import Layout, Results, file_stem
 from lipsense.experiment.runner import Experiment
@@ -14,7 +13,6 @@ from lipsense.experiment.settings import Settings
 from lipsense.model import Classifier
 from lipsense.reasoning.decision import Reasoner
 from lipsense.reasoning.knowledge_base import KnowledgeBase
-from lipsense.training import trainer
 
 
 def attribute_table(reasoner: Reasoner) -> torch.Tensor:
@@ -54,10 +52,6 @@ class Study:
                 measure(*cell)
                 self.results.publish()
         return self.results
-
-    def backend(self, name: str, eps: float, data: Dataset, reasoner: Reasoner) -> backends.Backend:
-        task = trainer.task_for(data, reasoner, self.settings.norm, eps, self.settings.preset)
-        return backends.create(name, task).to(self.experiment.device)
 
     def model(self, train: Callable[[], Classifier], seed: int, *name: object) -> Classifier:
         def seeded() -> Classifier:
