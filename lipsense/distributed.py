@@ -1,6 +1,6 @@
-"""The processes that `torchrun` starts. With one process, every function here does nothing extra.
+"""Helpers for runs under `torchrun`. With one process they add nothing.
 
-Only the leader touches the output folder, so the machines need not share a file system.
+Only rank 0 touches the output folder, so the machines need not share a file system.
 """
 
 import contextlib
@@ -53,7 +53,7 @@ def rank() -> int:
 
 
 def progress_bar(*steps: Any, **options: Any) -> tqdm:
-    """Only the leader draws it, and only on a terminal."""
+    """A progress bar that only rank 0 draws, and only on a terminal."""
     return tqdm(*steps, disable=bool(rank()) or None, **options)
 
 
@@ -78,7 +78,7 @@ def gather(job: Callable[[], Value]) -> list[Value]:
 
 
 def lead(job: Callable[[], Value]) -> Value:
-    """Only the leader does the job, and all get its result."""
+    """Runs the job on rank 0, and returns its result on every process."""
     return gather(lambda: None if rank() else job())[0]  # type: ignore[return-value]
 
 
@@ -99,5 +99,5 @@ class _Mean(torch.autograd.Function):
 
 
 def mean(part: Tensor) -> Tensor:
-    """From a mean over this process's part of a batch to that over all of it. Differentiable."""
+    """Averages a value over the processes that share a batch. It is differentiable."""
     return _Mean.apply(part) if _sharing.get() else part

@@ -55,7 +55,7 @@ class Levels:
         return [self.edges[0] - 5, *((low + high) / 2 for low, high in self.spans)]
 
     def draw(self, levels: Tensor) -> Tensor:
-        """A PSR from within each of these levels."""
+        """A random PSR within each of these levels."""
         edges = torch.tensor(self.edges, device=levels.device)
         inside = edges[levels - 1].lerp(edges[levels], torch.rand(len(levels), device=edges.device))
         return inside.where(levels > 0, -math.inf)

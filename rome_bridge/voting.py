@@ -19,7 +19,7 @@ def weight_bounds(gaps: Tensor) -> tuple[Tensor, Tensor]:
 def worst_mean(values: Tensor, low: Tensor, high: Tensor) -> Tensor:
     """The least sum_i w[i] values[:, i], over weights between low and high that sum to 1.
 
-    `values` is [batch, n, m]. What the lower bounds leave goes to the smallest values first.
+    `values` is [batch, n, m]. Weights start at `low`, and the rest goes to the smallest values.
     """
     ordered, order = values.sort(1)
     low, room = (t[..., None].expand_as(values).gather(1, order) for t in (low, high - low))

@@ -14,7 +14,7 @@ _MAX_BUDGET = 1e30
 
 
 def budget(text: str) -> float:
-    """0.1 or 8/255."""
+    """Parses a number or a fraction, such as 0.1 or 8/255."""
     try:
         top, _, bottom = text.partition("/")
         value = float(top) / float(bottom) if "/" in text else float(top)

@@ -133,7 +133,7 @@ def predictions(settings: Settings, inputs: Sequence[str]) -> Iterator[list[Row]
 
 
 def report(settings: Settings, inputs: Sequence[str], as_csv: bool) -> Iterator[str]:
-    """CSV comes as it is made."""
+    """The output, piece by piece. CSV is streamed, and Markdown comes whole."""
     batches = predictions(settings, inputs)
     if as_csv:
         for index, rows in enumerate(batches):

@@ -61,8 +61,8 @@ def _fits(batch: np.ndarray, reading: Reading) -> bool:
     return reading.scores(batch.shape[1:]) is not None
 
 
-def _standard(batch: np.ndarray, reading: Reading, source: object) -> np.ndarray:
-    """Channels first, unless the model takes them as they are. Only pixels stay bytes."""
+def _standard_form(batch: np.ndarray, reading: Reading, source: object) -> np.ndarray:
+    """Puts channels first, unless the model takes the batch as stored. Only pixels stay bytes."""
     if batch.dtype.kind == "c":  # adjacent real values are one symbol
         return np.ascontiguousarray(batch).view(batch.real.dtype).reshape(len(batch), -1, 1, 1)
     if batch.dtype.kind not in "biuf":
@@ -99,7 +99,7 @@ class _Arrays:
 
     def add(self, inputs: Iterable[np.ndarray], labels: Iterable[np.ndarray]) -> None:
         def standard(batch: np.ndarray) -> np.ndarray:
-            ready = _standard(batch, self.reading, self.name)
+            ready = _standard_form(batch, self.reading, self.name)
             layout = DataLayout(pixels=ready.dtype == np.uint8, symbols=batch.dtype.kind == "c")
             if self.source.layout not in (DataLayout(), layout):
                 raise InputError(f"{self.name} mixes bytes, real numbers or complex numbers")
@@ -155,7 +155,7 @@ def read_npz(path: Path, reading: Reading) -> Source:
         classes = [text for batch in names for text in _text(batch, path)] or None
     for each in arrays.source.parts:
         each.classes = classes
-    arrays.source.divided = test is not None
+    arrays.source.has_test_set = test is not None
     return arrays.source
 
 
@@ -182,7 +182,7 @@ def read_idx(folder: Path, reading: Reading) -> Source:
     alone = alone or (reading.own and not any(folder.glob(_IDX[0].format("train"))))
     for part in ["t10k"] if alone else ["train", "t10k"]:
         arrays.add(*(_idx(folder, pattern.format(part)) for pattern in _IDX))
-    arrays.source.divided = True
+    arrays.source.has_test_set = True
     return arrays.source
 
 
@@ -216,7 +216,7 @@ def read_torch(sets: Any, reading: Reading, name: str) -> Source:
         for dataset in sets[-1:] if reading.test_only else sets:
             labels: list[np.ndarray] = []
             arrays.add(inputs(dataset, labels), labels)
-    arrays.source.divided = len(sets) == 2
+    arrays.source.has_test_set = len(sets) == 2
     for part, dataset in zip(arrays.source.parts[::-1], sets[::-1], strict=False):
         part.classes = list(map(str, getattr(dataset, "classes", ()))) or None
     return arrays.source

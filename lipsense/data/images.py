@@ -39,7 +39,7 @@ def _is_run(folder: Path) -> bool:
 
 
 def image_files(folder: Path) -> Iterator[Path]:
-    """At any depth. Hidden files, other suffixes and the plots of earlier runs are left out."""
+    """The image files at any depth, without hidden files and the plots of earlier runs."""
     known = {s for s, kind in Image.registered_extensions().items() if kind in Image.OPEN}
     known = known - {".eps", ".ps", ".h5", ".hdf"} | set(_UNREADABLE)
     is_run = _is_run(folder)
@@ -62,24 +62,24 @@ def _folders(root: Path) -> list[Path]:
     return [path for path in _entries(root) if path.is_dir() and not _is_output(path)]
 
 
-def _shown(headers: Sequence[Header], reading: Reading) -> Decoder:
-    """For a model that lipsense trains: at its size, or at the commonest one."""
+def _as_displayed(headers: Sequence[Header], reading: Reading) -> Decoder:
+    """The decoder for a model that lipsense trains: at its input size, or the commonest size."""
     if reading.shape:
         if len(reading.shape) != 3 or reading.shape[0] not in (1, 3):
             raise InputError(f"the model takes inputs of shape {list(reading.shape)}, not images")
-        return Decoder(reading.shape[1:], reading.shape[0], shown=True)
+        return Decoder(reading.shape[1:], reading.shape[0], as_displayed=True)
     usual = collections.Counter(header.size for header in headers).most_common(1)[0][0]
     size = tuple(max(1, round(side * min(1, LONGEST_SIDE / max(usual)))) for side in usual)
     grey = reading.mode == "L" if reading.mode else all(header.is_grey for header in headers)
-    return Decoder(reading.sides or size, 1 if grey else 3, shown=True)
+    return Decoder(reading.sides or size, 1 if grey else 3, as_displayed=True)
 
 
 def _as_stored(path: Path, header: Header, reading: Reading) -> Decoder:
-    """For the user's own model: converted only as --size and --mode ask."""
+    """The decoder for the user's own model, which converts only as --size and --mode ask."""
     if header.mode in ("P", "PA") and not reading.mode:
         raise InputError(f"{path} has a palette; say how your model reads it, with --mode RGB or L")
     channels = Image.getmodebands(reading.mode) if reading.mode else header.channels
-    decoder = Decoder(reading.sides or header.size, channels, shown=False, mode=reading.mode)
+    decoder = Decoder(reading.sides or header.size, channels, as_displayed=False, mode=reading.mode)
     if reading.shape and len(reading.shape) != 3:
         raise InputError(f"the model takes inputs of shape {list(reading.shape)}, not images")
     if reading.shape and reading.shape[1:] != decoder.size:
@@ -99,7 +99,7 @@ def _as_stored(path: Path, header: Header, reading: Reading) -> Decoder:
 
 def _decoder(paths: Sequence[Path], headers: Sequence[Header], reading: Reading) -> Decoder:
     if not reading.own:
-        return _shown(headers, reading)
+        return _as_displayed(headers, reading)
     first = _as_stored(paths[0], headers[0], reading)
     for path, header in zip(paths, headers, strict=True):
         if (other := _as_stored(path, header, reading)).size != first.size:
@@ -110,7 +110,7 @@ def _decoder(paths: Sequence[Path], headers: Sequence[Header], reading: Reading)
 
 
 def _read_files(groups: Sequence[Sequence[Path]], reading: Reading, root: Path) -> list[DiskSplit]:
-    """All in one shape. Images to train on get one channel if every one of them is grey."""
+    """Decodes each group of files to one shape. Training images get one channel if all are grey."""
     headers = {path: Header.read(path, not reading.own) for group in groups for path in group}
     decoder, kinds = _decoder(list(headers), list(headers.values()), reading), {*headers.values()}
     check_sample((decoder.channels, *decoder.size), "--size")

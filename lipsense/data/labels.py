@@ -1,4 +1,4 @@
-"""From the labels as they were written to classes."""
+"""Turns labels as written in a file into class names and class indices."""
 
 import re
 import unicodedata
@@ -44,7 +44,7 @@ def classes_in(source: Source, name: str) -> list[str]:
     return sorted(found, key=Decimal) if by_value and all(map(plain_number, found)) else found
 
 
-def _place(label: str, classes: Sequence[str], by_position: bool) -> int | None:
+def _class_index(label: str, classes: Sequence[str], by_position: bool) -> int | None:
     """The class that is spelled the same, else the only one that is equal in value or in case."""
     canonical = _canonical(label)
     for spelling in label, canonical:
@@ -57,10 +57,10 @@ def _place(label: str, classes: Sequence[str], by_position: bool) -> int | None:
     return alike[0] if len(alike) == 1 else None
 
 
-def numbered(part: Part, source: Source, classes: Sequence[str], name: str) -> Tensor:
-    """Each label's place in `classes`, by name in any letter case.
+def label_indices(part: Part, source: Source, classes: Sequence[str], name: str) -> Tensor:
+    """Each label's index in `classes`, matched by name in any letter case.
 
-    A number in an array is a position in the part's own list of classes, or else in `classes`,
+    A number in an array is an index into the part's own list of classes, or else into `classes`,
     unless those are numbers themselves.
     """
     places = {}
@@ -69,7 +69,7 @@ def numbered(part: Part, source: Source, classes: Sequence[str], name: str) -> T
         if part.classes and re.fullmatch(r"\d{1,9}", number := _canonical(label)):
             text = part.classes[int(number)] if int(number) < len(part.classes) else f"#{label}"
         by_position = source.numeric and not part.classes and not any(map(str.isdigit, classes))
-        if (place := _place(text, classes, by_position)) is None:
+        if (place := _class_index(text, classes, by_position)) is None:
             raise InputError(
                 f"{name} has the unknown label {text!r}; the classes are {listing(classes)}"
             )

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from lipsense.data import arrays, labels, table
-from lipsense.data.named import NAMES, described, load_named
+from lipsense.data.named import NAMES, load_named, with_known_defaults
 from lipsense.data.reading import Reading, Source
 from lipsense.data.samples import Split
 from lipsense.data.sets import Dataset
@@ -57,8 +57,8 @@ def _read(source: Any, reading: Reading) -> tuple[str, Source]:
 
 
 def _classes(source: Source, reading: Reading, name: str) -> list[str]:
-    """In the order of the model's scores. Where the data has fewer classes than the model, only
-    labels that are positions say which score is which."""
+    """The class names, in the order of the model's scores. If the data has fewer classes than the
+    model, its labels must be the scores' indices."""
     if reading.classes:
         return list(reading.classes)
     part, count = source.parts[0], reading.scores and reading.scores(source.parts[0].samples.shape)
@@ -79,11 +79,11 @@ def _classes(source: Source, reading: Reading, name: str) -> list[str]:
 def _labelled(name: str, source: Source, reading: Reading) -> Dataset:
     classes = _classes(source, reading, name)
     for part in source.parts:
-        part.samples.y = labels.numbered(part, source, classes, name)
+        part.samples.y = labels.label_indices(part, source, classes, name)
         if part.samples.shape != source.parts[0].samples.shape:
             raise InputError(f"the training and test samples of {name} differ in shape")
-    splits, whole = [part.samples.settled() for part in source.parts], None
-    if not source.divided:
+    splits, whole = [part.samples.in_memory_if_small() for part in source.parts], None
+    if not source.has_test_set:
         splits = list(hold_out(whole := splits[0]))
         if not (len(splits[1]) or reading.for_model):
             raise InputError(
@@ -91,7 +91,7 @@ def _labelled(name: str, source: Source, reading: Reading) -> Dataset:
             )
     train = splits[0] if len(splits) == 2 else splits[0].subset(slice(0))
     domain = (0.0, 1.0) if source.layout.pixels else None
-    data = described(name, train, splits[-1], classes)
+    data = with_known_defaults(name, train, splits[-1], classes)
     return replace(data, domain=domain, whole=whole, layout=source.layout)
 
 
@@ -118,7 +118,7 @@ def _with_units(data: Dataset, reading: Reading) -> Dataset:
     return replace(data, units=units, layout=replace(data.layout, unit=unit))
 
 
-def _as_asked(data: Dataset, reading: Reading) -> Dataset:
+def _with_options(data: Dataset, reading: Reading) -> Dataset:
     side = min(data.test.shape[1:]) if len(data.test.shape) == 3 else 0
     if (reading.shift or reading.flip) and (reading.shift or 0) >= side:
         raise InputError("--shift and --flip need images, and a shift smaller than they are")
@@ -148,15 +148,15 @@ def load_dataset(
     """
     reading = replace(reading or Reading(), **options)
     if isinstance(source, str) and source in NAMES:
-        return _as_asked(load_named(source, Path(data_dir).expanduser()), reading)
-    return _as_asked(_labelled(*_read(source, reading), reading), reading)
+        return _with_options(load_named(source, Path(data_dir).expanduser()), reading)
+    return _with_options(_labelled(*_read(source, reading), reading), reading)
 
 
 def read_inputs(source: Any, reading: Reading | None = None) -> tuple[list[Split], DataLayout]:
     """Named, unlabelled samples in batches of one shape, and the layout of their source."""
     name, found = _read(source, replace(reading or Reading(), labelled=False))
-    parts = [part.samples for part in (found.parts[-1:] if found.divided else found.parts)]
+    parts = [part.samples for part in (found.parts[-1:] if found.has_test_set else found.parts)]
     for samples in parts:
         if samples.names is None:
             samples.names = np.array([f"{name}[{row}]" for row in range(len(samples))], object)
-    return [samples.settled() for samples in parts], found.layout
+    return [samples.in_memory_if_small() for samples in parts], found.layout

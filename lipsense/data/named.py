@@ -25,8 +25,8 @@ def _split(pixels: np.ndarray | Tensor, labels: np.ndarray | Tensor | list[int])
     return Split(images.contiguous().float().div_(255), torch.as_tensor(labels).long())
 
 
-def described(name: str, train: Split, test: Split, classes: list[str]) -> Dataset:
-    """With the rules and the augmentation that suit a known data set."""
+def with_known_defaults(name: str, train: Split, test: Split, classes: list[str]) -> Dataset:
+    """A `Dataset`, with the shipped rules and usual augmentation if it is MNIST or CIFAR-10."""
     if name in ("mnist-5k", "mnist") and classes == _DIGITS:
         return Dataset(name, train, test, _DIGITS, "digits", shift=1)
     if [label.lower() for label in classes] == _CIFAR10 and len(test.shape) == 3:
@@ -40,7 +40,7 @@ def _mnist_5k() -> Dataset:
         table = np.loadtxt(root / "data/data/mnist_5k.csv.gz", np.uint8, delimiter=",")
     images = _split(table[:, :-1].reshape(-1, 28, 28), table[:, -1])
     held = torch.arange(len(images)) % 5 == 4  # sorted by class, so 100 of each
-    return described("mnist-5k", images[~held], images[held], _DIGITS)
+    return with_known_defaults("mnist-5k", images[~held], images[held], _DIGITS)
 
 
 def _torchvision(name: str, root: Path) -> Dataset:
@@ -59,7 +59,7 @@ def _torchvision(name: str, root: Path) -> Dataset:
     finally:
         socket.setdefaulttimeout(patience)
     splits = (_split(part.data, part.targets) for part in (train, test))
-    return described(
+    return with_known_defaults(
         name, next(splits), next(splits), _DIGITS if name == "mnist" else train.classes
     )
 

@@ -1,4 +1,4 @@
-"""Decodes one image file, and bounds how far that stretches a change of the file's values."""
+"""Decodes an image file, and bounds how much decoding can amplify a change to the file."""
 
 import contextlib
 import math
@@ -15,7 +15,7 @@ from lipsense.errors import InputError
 
 _CHANNELS = {"L": 1, "I;16": 1, "LA": 2, "RGB": 3, "P": 3, "RGBA": 4, "PA": 4, "CMYK": 4}
 _BLENDED = ("LA", "RGBA", "PA", "CMYK")  # the last channel scales the others
-_TURNED, _ORIENTATION = (5, 6, 7, 8), 0x0112
+_QUARTER_TURNS, _ORIENTATION = (5, 6, 7, 8), 0x0112
 _LUMA = np.array([0.299, 0.587, 0.114])
 _ROUNDOFF = 2.0**-24
 
@@ -70,7 +70,7 @@ class Header:
     def read(cls, path: Path, upright: bool) -> "Header":
         with _opened(path) as image:
             mode, rotated = _mode(image, path), upright and "exif" in image.info
-            turned = rotated and image.getexif().get(_ORIENTATION) in _TURNED
+            turned = rotated and image.getexif().get(_ORIENTATION) in _QUARTER_TURNS
             keyed = mode in ("L", "RGB") and image.has_transparency_data
             size = image.size if turned else image.size[::-1]
             return cls(size, mode, keyed, _decoder_error(image, mode))
@@ -103,22 +103,26 @@ def _enlargement(old: int, new: int) -> float:
 class Decoder:
     """Turns files into arrays [channels, *size], of bytes or of float32 in [0, 1].
 
-    With `shown`, an image is as a viewer shows it: upright, and over white. Otherwise it is as
-    `PIL.Image.open` gives it, after `convert(mode)` if there is a `mode`.
+    With `as_displayed`, an image is as a viewer shows it: upright, and over white. Otherwise it is
+    as `PIL.Image.open` gives it, after `convert(mode)` if there is a `mode`.
     """
 
     size: tuple[int, ...]
     channels: int
-    shown: bool
+    as_displayed: bool
     mode: str | None = None
 
     def keeps_bytes(self, header: Header) -> bool:
         blends = header.mode in _BLENDED or header.keyed or header.channels > self.channels
-        return header.size == self.size and header.mode != "I;16" and not (self.shown and blends)
+        return (
+            header.size == self.size
+            and header.mode != "I;16"
+            and not (self.as_displayed and blends)
+        )
 
     def __call__(self, path: Path, header: Header, as_bytes: bool) -> np.ndarray:
         with _opened(path) as image:
-            if self.shown:
+            if self.as_displayed:
                 ImageOps.exif_transpose(image, in_place=True)
             pixels = np.atleast_3d(self._decode(image, header)).transpose(2, 0, 1)
         if len(pixels) > self.channels:
@@ -131,7 +135,7 @@ class Decoder:
     def _decode(self, image: Image.Image, header: Header) -> np.ndarray:
         if header.mode == "I;16":
             return np.asarray(image, np.float32) / 65535
-        if not self.shown:
+        if not self.as_displayed:
             return np.asarray(image.convert(self.mode or header.mode))
         if header.mode == "CMYK":
             light = 255 - np.asarray(image, np.int32)
@@ -145,10 +149,12 @@ class Decoder:
     def stretch(self, header: Header) -> tuple[float, float, float]:
         """Gains in l-infinity and l2, and a slack: a change d of the file's values, as fractions
         of their range, moves the array by at most gain * |d|, plus the slack in each value."""
-        if self.shown and header.keyed:  # the smallest change can turn a pixel white
+        if self.as_displayed and header.keyed:  # the smallest change can turn a pixel white
             return math.inf, math.inf, 0.0
         # A product of two values in [0, 1] moves by at most the sum of their changes.
-        blends = header.mode in _BLENDED if self.shown else self.mode and header.mode == "CMYK"
+        blends = (
+            header.mode in _BLENDED if self.as_displayed else self.mode and header.mode == "CMYK"
+        )
         linf = 2.0 if blends else 1.0
         copied = header.is_grey and self.channels == 3
         squared = 3.0 if copied else 1.0

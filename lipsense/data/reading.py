@@ -1,4 +1,4 @@
-"""What a reader is told about a source, and what it gives back."""
+"""The options for reading a source, and what a reader returns."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -10,7 +10,7 @@ from lipsense.io.metadata import DataLayout
 
 @dataclass(frozen=True, kw_only=True)
 class Reading:
-    """The user's choices, and then what a trained model expects of its inputs."""
+    """How to read a source: first the user's options, then what an existing model requires."""
 
     label: str | None = None
     ignore: Sequence[str] = ()
@@ -33,7 +33,7 @@ class Reading:
 
     @property
     def for_model(self) -> bool:
-        """Whether a model exists already."""
+        """Whether the data is read for an existing model, and not to train one."""
         return self.own or bool(self.classes)
 
     @property
@@ -57,9 +57,9 @@ class Part:
 
 @dataclass
 class Source:
-    """One part, or a training and a test part."""
+    """What a reader returns: one part, or a training and a test part."""
 
     parts: list[Part]
-    divided: bool = False  # the last part is the source's own test set
+    has_test_set: bool = False  # the last part is the source's own test set
     numeric: bool = False  # its labels come from arrays
     layout: DataLayout = field(default_factory=DataLayout)

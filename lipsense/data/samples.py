@@ -21,7 +21,7 @@ def spread_sample(size: int, count: int | None) -> Tensor:
 class Split:
     """Samples in memory. `names` says which file or line each came from.
 
-    `stretch` is for samples that were decoded from image files: see `file_radius`.
+    `stretch` bounds how much decoding an image file can amplify a change: see `file_radius`.
     """
 
     def __init__(
@@ -39,20 +39,20 @@ class Split:
 
     def __getitem__(self, rows: Rows) -> "Split":
         """These samples, in memory."""
-        return Split(self.x[rows], self.y[rows], *self._notes(rows))
+        return Split(self.x[rows], self.y[rows], *self._per_sample(rows))
 
     def subset(self, rows: Rows) -> "Split":
-        """These samples, in memory only if the rest are."""
+        """These samples. Unlike indexing, it leaves samples that are on disk there."""
         return self[rows]
 
     def to(self, device: torch.device) -> "Split":
         return Split(self.x.to(device), self.y.to(device), self.names, self.stretch)
 
-    def near(self, device: torch.device) -> "Split":
+    def to_unless_on_disk(self, device: torch.device) -> "Split":
         """On `device`, unless they are kept on disk."""
         return self.to(device)
 
-    def typical(self) -> Tensor:
+    def for_statistics(self) -> Tensor:
         """Enough of the inputs to take statistics from."""
         return self.x
 
@@ -68,7 +68,7 @@ class Split:
         return spread_sample(len(self), count)
 
     def file_radius(self, radius: Tensor, norm: str) -> Tensor:
-        """Radii that hold for the samples' files too, from those that hold for x.
+        """Converts radii around x to radii around the image files that x was decoded from.
 
         A row of `stretch` has an l-infinity gain, an l2 gain and a slack. A change d of the file
         moves x by at most gain * |d|, plus the slack in each value.
@@ -96,6 +96,6 @@ class Split:
         linf, l2, slack = self.stretch.T
         return (linf, slack) if norm == "linf" else (l2, slack * math.sqrt(math.prod(self.shape)))
 
-    def _notes(self, rows: Rows) -> list[np.ndarray | None]:
+    def _per_sample(self, rows: Rows) -> list[np.ndarray | None]:
         index = rows if isinstance(rows, slice) else rows.cpu().numpy()
         return [None if note is None else note[index] for note in (self.names, self.stretch)]

@@ -18,11 +18,12 @@ HELD_OUT = " (validation)"
 
 @dataclass(frozen=True)
 class Dataset:
-    """`rules` names a shipped rule file. `shift` and `flip` are moves that keep the label.
+    """A training and a test set, and what is known about their samples.
 
+    `rules` names a shipped rule file. `shift` and `flip` are the augmentations that keep a label.
     A budget of eps lets feature i move by eps * units[i]. `whole` holds every sample if the test
-    set was cut from one source. `layout` is what a model must know to read more files like these.
-    `overlap` counts the training samples that were taken out of the test set.
+    set was cut from one source. `overlap` counts the test samples that were dropped because they
+    are training samples.
     """
 
     name: str

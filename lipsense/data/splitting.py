@@ -1,4 +1,4 @@
-"""Cuts test and validation sets, the same on every run, with equal samples on one side."""
+"""Deterministic test and validation splits, which keep equal samples on the same side."""
 
 import numpy as np
 import torch
@@ -22,7 +22,7 @@ def _groups(samples: Split, by_content: bool) -> tuple[Tensor, Tensor]:
     return torch.from_numpy(first[group]).unique(return_inverse=True)
 
 
-def _divided(samples: Split, held: Tensor) -> tuple[Split, Split]:
+def _split_by(samples: Split, held: Tensor) -> tuple[Split, Split]:
     return samples.subset((~held).nonzero()[:, 0]), samples.subset(held.nonzero()[:, 0])
 
 
@@ -37,7 +37,7 @@ def hold_out(samples: Split, by_content: bool = True) -> tuple[Split, Split]:
     held = torch.zeros(len(y), dtype=torch.bool)
     for rows in order[y[order].argsort(stable=True)].split(y.bincount().tolist()):
         held[rows[: max(round(len(rows) / _TEST_SHARE), len(rows) > 1)]] = True
-    return _divided(samples, held[group])
+    return _split_by(samples, held[group])
 
 
 def hold_out_validation(samples: Split, by_content: bool = True) -> tuple[Split, Split]:
@@ -45,4 +45,4 @@ def hold_out_validation(samples: Split, by_content: bool = True) -> tuple[Split,
     first, group = _groups(samples, by_content)
     held = torch.zeros(len(first), dtype=torch.bool)
     held[spread_sample(len(first), max(1, len(first) // _VALIDATION_SHARE))] = True
-    return _divided(samples, held[group])
+    return _split_by(samples, held[group])

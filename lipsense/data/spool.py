@@ -55,23 +55,23 @@ class DiskSplit(Split):
             handle.seek(int(places[start]) * stored[0].nbytes)
             handle.readinto(stored[start:end])  # type: ignore[attr-defined]
         x = as_inputs(np.ascontiguousarray(stored[:, : self.shape[0]]))
-        return Split(x, self.y[rows], *self._notes(rows))
+        return Split(x, self.y[rows], *self._per_sample(rows))
 
     def subset(self, rows: Rows) -> Split:
         part = copy.copy(self)
         part._rows, part.y = self._rows[rows], self.y[rows]
-        part.names, part.stretch = self._notes(rows)
+        part.names, part.stretch = self._per_sample(rows)
         vars(part).pop("x", None)
         return part
 
-    def near(self, device: torch.device) -> Split:
+    def to_unless_on_disk(self, device: torch.device) -> Split:
         return self
 
-    def typical(self) -> Tensor:
+    def for_statistics(self) -> Tensor:
         return self[self.spread_sample(max(2, IN_MEMORY // math.prod(self.shape)))].x
 
-    def settled(self) -> Split:
-        """In memory, if that takes little."""
+    def in_memory_if_small(self) -> Split:
+        """The samples in memory if they take at most `IN_MEMORY` bytes, and else on disk."""
         size = len(self) * math.prod(self._stored) * self._dtype.itemsize
         return self[:] if size <= IN_MEMORY else self
 
@@ -84,7 +84,7 @@ def check_sample(shape: tuple[int, ...], source: object) -> None:
 
 
 def collect(batches: Iterable[np.ndarray], source: object) -> DiskSplit:
-    """From batches of uint8, float32 or float64. Every label is 0 so far."""
+    """Stores batches of uint8, float32 or float64 as one split, with every label set to 0."""
     file, first, count = _File(), None, 0
     for batch in batches:
         first = batch[:0].copy() if first is None else first

@@ -38,9 +38,9 @@ class Outcome:
 
 
 def survivors(attack: Callable[..., Tensor], candidates: Tensor, proven: Tensor) -> Tensor:
-    """Attack every candidate briefly, which checks the certificates, and unproven ones in full.
+    """Boolean: the candidates that no attack fools. `attack(rows, **effort)` says which it fools.
 
-    `attack(rows, **effort)` says which of those rows it fools.
+    Proven samples get a short attack, as a check on the certifier, and the others a full one.
     """
     alive = candidates.clone()
     with progress_bar(total=int(alive.sum()), desc="attack", leave=False) as bar:
@@ -59,7 +59,7 @@ def check_outcome(
     is_proof: bool,
     seconds: float,
 ) -> Outcome:
-    """An attack may break a probabilistic certificate, but never a proof."""
+    """Joins a certificate with the attack's result, and raises if the attack broke a proof."""
     certified, alive = certificate.certified & (certificate.prediction == labels), alive & clean
     if is_proof and (broken := certified & ~alive).any():
         raise UnsoundCertificateError(
@@ -118,8 +118,8 @@ def _outcomes(
         yield check_outcome(found, test.y, clean, alive, found.confidence is None, seconds)
 
 
-def _entry(outcomes: Iterable[Outcome]) -> tuple[Header, Tensors]:
-    """Numbers and tensors, which a `ResumeStore` can hold."""
+def _pack(outcomes: Iterable[Outcome]) -> tuple[Header, Tensors]:
+    """A chunk's outcomes as a header and tensors, which a `ResumeStore` can hold."""
     flat: dict[str, Any] = {}
     for index, outcome in enumerate(outcomes):
         flat |= {f"{index}.proof.{name}": v for name, v in vars(outcome.certificate).items()}
@@ -128,7 +128,8 @@ def _entry(outcomes: Iterable[Outcome]) -> tuple[Header, Tensors]:
     return {"values": {name: v for name, v in flat.items() if name not in tensors}}, tensors
 
 
-def _joined(entries: list[tuple[Header, Tensors]], index: int, device: torch.device) -> Outcome:
+def _unpack(entries: list[tuple[Header, Tensors]], index: int, device: torch.device) -> Outcome:
+    """Outcome number `index`, concatenated over the packed chunks."""
     flat: dict[str, Any] = {
         name: torch.cat([t[name] for _, t in entries]).to(device) for name in entries[0][1]
     }
@@ -164,7 +165,7 @@ def evaluate(
     def work(span: slice) -> tuple[Header, Tensors]:
         searched = {} if searches is None else searches.setdefault((seed, span.start), {})
         chunk, effort = test[span].to(device), full | {"seed": seed}
-        return _entry(_outcomes(model, chunk, threat, pairs, effort, searched))
+        return _pack(_outcomes(model, chunk, threat, pairs, effort, searched))
 
     def one_round(chunks: list[slice]) -> list[Any]:
         """Each process takes one chunk, unless its result is stored."""
@@ -178,5 +179,5 @@ def evaluate(
     size = distributed.size()
     starts = progress_bar(range(0, len(spans), size), desc="certify", leave=False)
     entries = [entry for start in starts for entry in one_round(spans[start : start + size])]
-    outcomes = (_joined(entries, index, test.y.device) for index in range(len(pairs)))
+    outcomes = (_unpack(entries, index, test.y.device) for index in range(len(pairs)))
     return [file_outcome(outcome, test, eps) for outcome in outcomes]

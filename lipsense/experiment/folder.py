@@ -30,12 +30,12 @@ FORMAT = 1
 Files = dict[str, dict[str, Any]]  # by name: the `digest`, and how many rows came before the file
 _LOCK = ".lock"
 INDEX, UNFINISHED = "results.json", "unfinished"
-_TRACES = (
+_OUTPUT_PATTERNS = (
     *("model*.safetensors", "table.*", "classes.*", "*.p[nd][gf]"),
     *("certificates/*", f"{UNFINISHED}/results/*"),
 )
 _PACKAGES = ("lipsense", "torch", "numba", "numpy")
-_PLACES = ("out", "data_dir", "stages")  # where files lie does not change a result
+_PATH_OPTIONS = ("out", "data_dir", "stages")  # where files lie does not change a result
 
 
 def file_digest(path: Path | None) -> str | None:
@@ -63,7 +63,7 @@ def describe_run(
         "data": data.name,
         "classes": data.classes,
         "overlap": data.overlap,
-        "settings": {k: v for k, v in asdict(settings).items() if k not in _PLACES},
+        "settings": {k: v for k, v in asdict(settings).items() if k not in _PATH_OPTIONS},
         "inputs": {
             "version of lipsense's code": own_code(),
             **{f"code of {name}": code for name in named if (code := user_code(name))},
@@ -85,7 +85,7 @@ def _checksum(rows: list[Row], files: Files) -> str:
 
 
 def _read_index(path: Path, run: dict[str, Any]) -> tuple[list[Row], Files]:
-    """The index at `path` must come from the same settings, inputs and code."""
+    """A stored run's rows and files. It must have the same settings, inputs and code as `run`."""
     try:
         stored = json.loads(path.read_bytes())
         if stored["format"] != FORMAT:
@@ -106,18 +106,20 @@ def _remove_if_empty(folder: Path) -> None:
 
 
 def train_unless_stored(path: Path, train: Callable[[], Any], save: Callable[..., None]) -> None:
-    """Callers then load the file, so that what they use is always what was stored."""
+    """Trains and saves a model unless `path` holds one. Callers then load it from the file, so a
+    resumed run uses exactly the same weights."""
     if not distributed.lead(lambda: container.is_intact(path)):
         model = train()
         distributed.lead(lambda: save(model, path))
 
 
 class RunFolder:
-    """A `with` statement claims and locks it. With no `folder`, it is a stopped run's or a new one.
+    """An output folder, locked within a `with` statement. With no `folder`, it takes that of a
+    stopped run with the same settings, or a new one.
 
-    The `index` file holds the run's description and rows. It is written after the files that it
-    names. `traces` match the files that only another run can have left in a folder with no index.
-    With several processes, all hold the rows, and the first one locks and writes.
+    The `index` file holds the run's description and rows, and is written after the files that it
+    names. A folder with no index is refused if a file there matches a pattern in `outputs`.
+    With several processes, all hold the rows, and rank 0 locks and writes.
     """
 
     def __init__(
@@ -125,9 +127,9 @@ class RunFolder:
         folder: Path | None,
         run: dict[str, Any],
         index: str = INDEX,
-        traces: tuple[str, ...] = _TRACES,
+        outputs: tuple[str, ...] = _OUTPUT_PATTERNS,
     ) -> None:
-        self.run, self._asked, self._index, self._traces = run, folder, index, traces
+        self.run, self._asked, self._index, self._outputs = run, folder, index, outputs
 
     def __enter__(self) -> Self:
         with contextlib.ExitStack() as lock:
@@ -147,7 +149,7 @@ class RunFolder:
         distributed.lead(lambda: shutil.rmtree(self._work, ignore_errors=True))
 
     def has(self, **fields: object) -> bool:
-        """Whether an earlier start made rows with these fields."""
+        """Whether rows with these fields exist, from before the run was resumed."""
         if found := any(fields.items() <= row.items() for row in self.rows):
             distributed.say(f"{self.folder} has {', '.join(map(str, fields.values()))} already")
         return found
@@ -230,9 +232,9 @@ class RunFolder:
         return folder, *found
 
     def _read(self, folder: Path) -> tuple[list[Row], Files]:
-        """The rows that need not be made again, and their files."""
+        """The stored rows that need not be computed again, and their files."""
         if not (folder / self._index).exists():
-            if any(next(folder.glob(pattern), None) for pattern in self._traces):
+            if any(next(folder.glob(pattern), None) for pattern in self._outputs):
                 raise InputError(f"{folder} holds another run's files; choose another --out")
             return [], {}
         rows, files = _read_index(folder / self._index, self.run)

@@ -12,7 +12,7 @@ from lipsense.errors import InputError
 from lipsense.io.metadata import Origin
 
 
-def _without(data: Dataset, known: np.ndarray) -> Dataset:
+def _drop_known(data: Dataset, known: np.ndarray) -> Dataset:
     seen = torch.from_numpy(hashing.among(hashing.sample_hashes(data.test), known))
     if not (count := int(seen.sum())):
         return data
@@ -34,7 +34,7 @@ def for_training(data: Dataset, validation: bool, tests: bool) -> Dataset:
     data = data.for_validation() if validation else data
     known = hashing.sample_hashes(data.train)
     data = replace(data, layout=replace(layout, training_samples=hashing.encode(known)))
-    return _without(data, known) if tests else data
+    return _drop_known(data, known) if tests else data
 
 
 def _as_trained(data: Dataset, origin: Origin) -> Dataset | None:
@@ -73,9 +73,9 @@ def for_checkpoint(data: Dataset, origin: Origin, validation: bool) -> Dataset:
         assert data.whole is not None
         data = replace(data, test=data.whole)
     if record:
-        data = _without(data, hashing.decode(record))
+        data = _drop_known(data, hashing.decode(record))
     elif not is_new and len(data.train):
-        data = _without(data, hashing.sample_hashes(data.train))
+        data = _drop_known(data, hashing.sample_hashes(data.train))
     if is_new and not (validation or data.overlap):
         return replace(data, name=f"{data.name} (every sample)")
     return data

@@ -25,7 +25,7 @@ def metadata_of(model: nn.Module | None) -> Metadata:
 
 
 def check_deviations(metadata: Metadata) -> None:
-    """A trained model's standard deviations are those of its training set, and never new ones."""
+    """--budgets std on a stored model means the standard deviations of its training set."""
     if metadata.layout.unit != "std":
         raise InputError("--budgets std needs a model that was trained with it")
 

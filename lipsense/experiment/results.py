@@ -27,8 +27,8 @@ def file_stem(*parts: object) -> str:
 
 
 @dataclass(frozen=True)
-class Layout:
-    """The fields that name a row, and how rows become a table and plots, by file name."""
+class Report:
+    """How to present rows: the fields that identify one, the table, and the plots by file name."""
 
     keys: tuple[str, ...]
     table: Callable[[list[Row]], Table]
@@ -36,9 +36,9 @@ class Layout:
 
 
 class Results(RunFolder):
-    def __init__(self, folder: Path | None, run: dict[str, Any], layout: Layout) -> None:
+    def __init__(self, folder: Path | None, run: dict[str, Any], report: Report) -> None:
         super().__init__(folder, run)
-        self.layout, self._published = layout, False
+        self.report, self._published = report, False
 
     def model(self, stem: str, make: Callable[[], Classifier], device: torch.device) -> Classifier:
         """The stored model of this name, which `make` trains if there is none."""
@@ -49,7 +49,7 @@ class Results(RunFolder):
     def add(
         self, fields: Row, outcome: Outcome, index: Tensor, labels: Tensor, **extra: Any
     ) -> None:
-        """`extra` names further columns of the row's per-sample file."""
+        """Adds a row, and writes its per-sample file, to which `extra` adds columns."""
         found = outcome.certificate
         row = {
             "backend": fields["backend"],
@@ -65,7 +65,7 @@ class Results(RunFolder):
             "certify_seconds": outcome.seconds,
             **fields,
         }
-        stem = file_stem(*(row[key] for key in (*self.layout.keys, "seed")))
+        stem = file_stem(*(row[key] for key in (*self.report.keys, "seed")))
         row["certificates"] = f"certificates/{stem}.csv"
         columns = {"index": index, "label": labels, "prediction": found.prediction}
         columns |= {"radius": found.radius} | {n: getattr(outcome, n).int() for n in FLAGS} | extra
@@ -75,14 +75,14 @@ class Results(RunFolder):
         self.rows.append(row)
 
     def samples(self, row: Row, *extra: str) -> np.ndarray:
-        """The numbers that every per-sample file starts with, then the `extra` columns, by name."""
+        """A row's per-sample file as a structured array: the standard columns, then `extra`."""
         path, kinds = self.folder / row["certificates"], [(n, float) for n in (*_NUMBERS, *extra)]
         form = {"delimiter": ",", "quotechar": '"', "comments": None, "encoding": "utf-8"}
         return np.loadtxt(path, kinds, skiprows=1, usecols=range(len(kinds)), ndmin=1, **form)  # type: ignore[call-overload]
 
     def publish(self) -> None:
         """Write the tables, the plots and the index for the rows so far."""
-        table, plots, rows = self.layout.table, self.layout.plots, self.rows
+        table, plots, rows = self.report.table, self.report.plots, self.rows
         self.commit(lambda: table(rows).files("table", rows) | plots(self))
         self._published = True
 
@@ -92,5 +92,5 @@ class Results(RunFolder):
         super().finish()
 
     def summary(self) -> str:
-        table = self.layout.table(self.rows).markdown()
+        table = self.report.table(self.rows).markdown()
         return f"\n{self.run['data']}\n\n{table}\nSaved in {self.folder}"

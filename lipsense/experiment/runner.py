@@ -25,7 +25,7 @@ from lipsense.experiment.inputs import (
     reading_for,
     with_budget,
 )
-from lipsense.experiment.results import Layout, Results, file_stem
+from lipsense.experiment.results import Report, Results, file_stem
 from lipsense.experiment.settings import READING, Settings
 from lipsense.io.resuming import ResumeStore
 from lipsense.model import Classifier, check_range
@@ -39,11 +39,11 @@ from lipsense.storage import model_file
 from lipsense.training import trainer
 from lipsense.training.objective import Objective
 
-_LAYOUT = Layout(tables.KEYS, tables.accuracies, lambda r: radius_plots(r) | class_tables(r))
+_REPORT = Report(tables.KEYS, tables.accuracies, lambda r: radius_plots(r) | class_tables(r))
 
 
 def _default_backend(norm: str, data: Dataset) -> str:
-    """A maximum cannot add up the weak evidence of a table's columns."""
+    """Tables get interval-net: linf-dist takes maxima, so it cannot add up weak features."""
     if norm == "l2":
         return "groupsort"
     return "interval-net" if len(data.train.shape) == 1 else "linf-dist"
@@ -83,9 +83,9 @@ def _methods(settings: Settings, reasoner: Reasoner | None) -> list[str]:
 
 
 class Experiment:
-    """Making one checks every setting, so that nothing fails after the training.
+    """One run. The constructor checks every setting, so that nothing fails after training.
 
-    Without `tests` it only trains, so its test set may be anything.
+    Without `tests` it only trains, and does not check the test set for training samples.
     """
 
     def __init__(self, settings: Settings, data: Dataset | None = None, tests: bool = True) -> None:
@@ -121,13 +121,13 @@ class Experiment:
             self._check(name)
 
     def run(self) -> Results:
-        with self.open(_LAYOUT) as results:
+        with self.open(_REPORT) as results:
             for fields, eps, model in self.models(results):
                 self._evaluate(model, eps, fields, results)
                 results.publish()
         return results
 
-    def open(self, layout: Layout) -> Results:
+    def open(self, report: Report) -> Results:
         """The output folder, which a `with` statement locks."""
         rules = self.reasoner.kb.text if self.reasoner else None
         columns = self.data.layout.as_dict()
@@ -140,7 +140,7 @@ class Experiment:
         run = describe_run(self.settings, self.data, rules, self.device, **inputs)
         if any(other != run["inputs"] for other in distributed.gather(lambda: run["inputs"])):
             raise InputError("the processes differ in their data, rules, model or release")
-        return Results(self.settings.out, run, layout)
+        return Results(self.settings.out, run, report)
 
     def pending(self, results: Results) -> Iterator[tuple[str, float, int]]:
         """Each backend, budget and seed that has no rows yet."""
@@ -200,7 +200,7 @@ class Experiment:
         return self.settings.certifier or [default_certifier(model, self.settings.norm)]
 
     def _variants(self, model: Classifier) -> list[tuple[Classifier, list[Any]]]:
-        """Each way of deciding, with its bounds' methods."""
+        """The model without and with its rules, each with the reasoning methods to certify by."""
         reasoned = [method for method in self.methods if method != "none"]
         plain = [(model.without_reasoning(), [None])] if "none" in self.methods else []
         return [*plain, (model, reasoned)] if reasoned else [*plain]

@@ -1,4 +1,4 @@
-"""Reading files, naming them by content, and writing them so that none is seen half done."""
+"""Reading text, content digests, file locks and atomic writes."""
 
 import contextlib
 import hashlib
@@ -54,7 +54,7 @@ def locked(path: Path, wait: bool = True) -> Iterator[None]:
 
 
 def remove_leftovers(folder: Path) -> None:
-    """Delete the drafts and locks of killed processes. A living writer holds its draft's lock."""
+    """Deletes the temporary files of killed processes. A running writer holds its file's lock."""
     for path in folder.glob(f"{TEMPORARY}*"):
         with contextlib.suppress(OSError, Timeout), locked(path.with_suffix(".lock"), wait=False):
             path.with_suffix(".tmp").unlink(missing_ok=True)

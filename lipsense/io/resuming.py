@@ -1,4 +1,4 @@
-"""Unfinished work on disk, so that a stopped run goes on as if it had never stopped."""
+"""Stores unfinished work, so that a resumed run gives the results of an uninterrupted one."""
 
 from dataclasses import dataclass
 from pathlib import Path

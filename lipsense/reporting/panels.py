@@ -1,4 +1,4 @@
-"""Draws tidy rows, one point each, as a figure of panels."""
+"""Draws a figure of panels from rows that each describe one point."""
 
 import io
 import itertools
@@ -16,7 +16,7 @@ _COLUMNS = 3
 
 
 def as_files(figure: "Figure", stem: str, legend_columns: int) -> dict[str, bytes]:
-    """Adds one legend under all panels."""
+    """The figure as PNG and PDF files by name, with one legend under all panels."""
     from matplotlib import rc_context
 
     pairs = (zip(*axes.get_legend_handles_labels(), strict=True) for axes in figure.axes)
@@ -40,7 +40,7 @@ def as_files(figure: "Figure", stem: str, legend_columns: int) -> dict[str, byte
 def points(
     panel: str, axes: tuple[str, str], series: str, xs: Sequence[Any], ys: Sequence[float]
 ) -> list[Row]:
-    """Numbers in `xs` give a line, and words give bars. `axes` holds both axes' labels."""
+    """One row for each point. Numbers in `xs` give a line, and text gives bars."""
     head = {"panel": panel, "x_label": axes[0], "y_label": axes[1], "series": series}
     return [head | {"x": x, "y": float(y)} for x, y in zip(xs, ys, strict=True)]
 

@@ -78,7 +78,7 @@ def grouped(rows: Iterable[Row], keys: Sequence[str]) -> list[list[Row]]:
 
 
 def summary(values: Iterable[float | None], factor: float, decimals: int) -> str:
-    """Several seeds give a mean and a sample standard deviation."""
+    """The mean as text, with the sample standard deviation if there are several values."""
     known = [value * factor for value in values if value is not None]
     if not known:
         return "-"
@@ -94,7 +94,7 @@ def left_out(row: Row) -> dict[str, str]:
 def accuracies(
     rows: Sequence[Row], keys: Sequence[str] = KEYS, **more: tuple[str, float, int]
 ) -> Table:
-    """`more` adds fields, each with its heading, factor and decimals."""
+    """The accuracy table. `more` adds columns, each a field's (heading, factor, decimals)."""
     lines = []
     for group in grouped(rows, keys):
         row = group[0]

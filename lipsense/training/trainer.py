@@ -21,20 +21,20 @@ from lipsense.training.objective import Objective
 _STATISTICS_SAMPLES = 4000
 _WEIGHTS_RATE = 0.02  # for the weights of rules
 _MOST_EPOCHS = 300  # at the quick preset; a small table would only be learned by heart
-_AMPLE = 10  # budgets; a feature that spreads this far gains little from spreading further
+_ENOUGH_SPREAD = 10  # budgets; a feature that spreads this far gains little from spreading further
 
 
-class _Inputs:
-    """What a backend sees. Images stay as they are. Each feature of a vector is centred and
-    scaled, so that none moves by more than eps and none drowns the others."""
+class _Preprocessing:
+    """Augments and scales a backend's inputs. Images keep their scale. Each feature of a vector is
+    centred and scaled, so that none moves by more than eps and none dominates the others."""
 
     def __init__(self, data: Dataset, eps: float) -> None:
         self.data, self.domain, self.scaling = data, data.domain, nn.Sequential()
         if len(data.train.shape) == 1:
-            spread, centre = torch.std_mean(data.train.typical().double(), 0, correction=0)
+            spread, centre = torch.std_mean(data.train.for_statistics().double(), 0, correction=0)
             units = torch.tensor(data.units or 1.0, dtype=torch.float64).expand_as(spread)
             room = (spread / units)[(spread > 0) & (units > 0)]
-            usual = max(room.median().item() if len(room) else 1, _AMPLE * eps)
+            usual = max(room.median().item() if len(room) else 1, _ENOUGH_SPREAD * eps)
             divisor = units.maximum(spread / usual)
             self.scaling.append(Affine.normalise(centre, divisor.where(divisor > 0, 1)))
             self.domain = None
@@ -45,17 +45,17 @@ class _Inputs:
 
 
 def task_for(data: Dataset, reasoner: Reasoner, norm: str, eps: float, preset: str) -> Task:
-    inputs, sensors = _Inputs(data, eps), len(reasoner.kb.sensors)
-    std, mean = torch.std_mean(inputs.scaling(data.train.typical()))
+    inputs, sensors = _Preprocessing(data, eps), len(reasoner.kb.sensors)
+    std, mean = torch.std_mean(inputs.scaling(data.train.for_statistics()))
     shape, domain = data.train.shape, inputs.domain
     return Task(shape, sensors, norm, eps, preset, domain, mean.item(), std.item() or 1.0)
 
 
 def assemble(backend: Backend, data: Dataset, reasoner: Reasoner, samples: int) -> Classifier:
-    """The backend's sensors as they stand, frozen and joined to the reasoner."""
+    """A `Classifier` from the backend's current weights, frozen, and the reasoner."""
     task, device = backend.task, next(backend.parameters()).device
     inputs, samples = (
-        _Inputs(data, task.eps),
+        _Preprocessing(data, task.eps),
         min(samples, (1 << 26) // math.prod(data.train.shape)),
     )
     x = inputs(data.train[torch.randperm(len(data.train))[:samples]].x.to(device))
@@ -77,8 +77,8 @@ def assemble(backend: Backend, data: Dataset, reasoner: Reasoner, samples: int) 
     ).eval()
 
 
-def _evened(y: Tensor) -> Tensor:
-    """The rows of one epoch. A class that is n times rarer than the largest comes sqrt(n) times."""
+def _balanced_epoch(y: Tensor) -> Tensor:
+    """One epoch's rows. A class that is n times rarer than the largest repeats sqrt(n) times."""
     counts = y.bincount().double()
     return torch.arange(len(y)).repeat_interleave((counts.max() / counts[y]).sqrt().round().long())
 
@@ -105,8 +105,11 @@ def train(
         recipe = replace(
             recipe, samples=min(recipe.samples, _MOST_EPOCHS * max(len(data.train), 128))
         )
-    split, objective = data.train.near(device), Objective(reasoner, device, learn_weights)
-    inputs, epoch = _Inputs(data, backend.task.eps), _evened(data.train.y.cpu())
+    split, objective = (
+        data.train.to_unless_on_disk(device),
+        Objective(reasoner, device, learn_weights),
+    )
+    inputs, epoch = _Preprocessing(data, backend.task.eps), _balanced_epoch(data.train.y.cpu())
 
     def loss_on(rows: Tensor, progress: float) -> Tensor:
         batch = split[epoch[rows].to(split.y.device, non_blocking=True)].to(device)

@@ -21,7 +21,7 @@ SEARCHED = ("radius", "interval")
 
 @dataclass(frozen=True)
 class Trial:
-    """What all receivers of one encoder face."""
+    """The test signals and jammers that all receivers of one encoder are evaluated on."""
 
     reception: Reception
     labels: Tensor
@@ -61,7 +61,8 @@ def _certificates(
 def evaluate(
     trial: Trial, jobs: Sequence[tuple[ReceiverCertifier, Tensor]]
 ) -> Iterator[tuple[Row, Tensor, Outcome]]:
-    """Fields, rows and outcome for each PSR and job. The jobs share one receiver and attack."""
+    """Yields (row fields, sample indices, outcome) for each PSR and job. A job is a certifier with
+    its sample indices. The jobs share one receiver and one attack."""
     labels, reception, receiver = trial.labels, trial.reception, jobs[0][0].receiver
     by_power = zip(*(_certificates(trial, *job) for job in jobs), strict=True)
     clean = resisted = alive = receiver(reception.received).argmax(1) == labels

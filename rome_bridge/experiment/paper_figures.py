@@ -10,12 +10,12 @@ from lipsense.reporting.panels import draw
 from lipsense.reporting.tables import Row, grouped, rows_as_csv
 from rome_bridge.experiment import paper_tables
 from rome_bridge.experiment.figures import FIGURES, FigureSetup
-from rome_bridge.experiment.reference import BESIDE, read_reference
+from rome_bridge.experiment.reference import COUNTERPARTS, read_reference
 from rome_bridge.experiment.scenario import Scenario
 from rome_bridge.experiment.settings import FigureSettings
 from rome_bridge.models.link import LinkMetadata
 
-_TRACES = ("figure*.*", "table3.*", "section4.*", "reference.p[nd][gf]")
+_OUTPUT_PATTERNS = ("figure*.*", "table3.*", "section4.*", "reference.p[nd][gf]")
 
 
 def _measure(name: str, setup: FigureSetup, scenario: Scenario) -> list[Row]:
@@ -41,7 +41,7 @@ def _reports(rows: list[Row], published: list[Row], title: str) -> dict[str, byt
         files |= _files(group[0]["figure"], group, title)
     ours = [
         row | {"panel": column.replace("_", " "), "series": "lipsense"}
-        for column, place in BESIDE.items()
+        for column, place in COUNTERPARTS.items()
         for row in rows
         if (row["figure"], row.get("series")) == place
     ]
@@ -54,9 +54,9 @@ def draw_all(settings: FigureSettings) -> Path:
     scenario = Scenario(settings, LinkMetadata())
     run = describe_run(settings, scenario.data, None, scenario.device)
     del run["settings"]["figure"], run["settings"]["reference"]  # later runs may add either
-    needed = [figure for figure, _ in BESIDE.values()] if published else []
+    needed = [figure for figure, _ in COUNTERPARTS.values()] if published else []
     wanted = dict.fromkeys([*settings.figure, *needed])
-    with RunFolder(settings.out, run, "figures.json", _TRACES) as out:
+    with RunFolder(settings.out, run, "figures.json", _OUTPUT_PATTERNS) as out:
         for seed in settings.seed:
             if missing := [name for name in wanted if not out.has(figure=name, seed=seed)]:
                 setup = FigureSetup(scenario.system(out.folder, seed), scenario.test, seed)

@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 
-from lipsense.experiment.results import Layout, Results
+from lipsense.experiment.results import Report, Results
 from lipsense.reporting.panels import draw, points
 from lipsense.reporting.tables import Row, Table, grouped, left_out, summary
 from rome_bridge.experiment.evaluation import SEARCHED
@@ -84,4 +84,4 @@ def plots(results: Results) -> dict[str, bytes]:
     return files | (draw(single, f"Certified: {title}", "experts_by_psr") if single else {})
 
 
-LAYOUT = Layout((*_LINE, "certifier"), table, plots)
+REPORT = Report((*_LINE, "certifier"), table, plots)

@@ -17,7 +17,7 @@ from lipsense.rules import reasoner_for
 from rome_bridge.certification import ReceiverCertifier
 from rome_bridge.channel import symbol_count
 from rome_bridge.experiment.evaluation import Trial, evaluate
-from rome_bridge.experiment.report import LAYOUT
+from rome_bridge.experiment.report import REPORT
 from rome_bridge.experiment.scenario import Scenario
 from rome_bridge.experiment.settings import JammingSettings
 from rome_bridge.jammers import Gaussian, Generated, Jammer
@@ -40,7 +40,10 @@ def _receivers(whole: ReceiverCertifier, encoder: str) -> dict[str, ReceiverCert
 
 
 class Jamming:
-    """Making one checks every setting, so that nothing fails after the training."""
+    """One run. The constructor checks every setting, so that nothing fails after training.
+
+    A cell is a (backend, encoder mode) pair, and gets one link for each seed.
+    """
 
     def __init__(self, settings: JammingSettings) -> None:
         self.settings, self.loaded = settings, None
@@ -70,7 +73,7 @@ class Jamming:
         text = self.rules.kb.text if self.rules else None
         checkpoint = file_digest(settings.checkpoint)
         run = describe_run(settings, scenario.data, text, scenario.device, checkpoint)
-        with Results(settings.out, run | {"data": scenario.title}, LAYOUT) as results:
+        with Results(settings.out, run | {"data": scenario.title}, REPORT) as results:
             for seed in settings.seed:
                 system = scenario.system(results.folder, seed, self.rules)
                 for backend, mode in self.cells:

@@ -9,7 +9,7 @@ from rome_bridge.models.networks import Part, Stages, convolution, residual_bloc
 
 
 class PowerAnticipation(nn.Module):
-    """Rescales channels by what their means and the power to come call for (equation 8)."""
+    """Rescales channels, given their means and the intended jamming power (equation 8)."""
 
     def __init__(self, channels: int) -> None:
         super().__init__()

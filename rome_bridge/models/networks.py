@@ -35,7 +35,7 @@ def _projection(inputs: int, outputs: int, stride: int) -> list[nn.Module]:
 
 
 def residual_blocks(inputs: int, stages: Stages) -> list[Residual]:
-    """Each still needs a ReLU after it."""
+    """The stages' residual blocks, without the ReLU that must follow each."""
     if sum(blocks for _, blocks, _ in stages) > 100:
         raise ValueError("a network may have at most 100 residual blocks")
     result = []

@@ -37,7 +37,7 @@ def _unit_sharpness(model: Classifier, signal: Tensor) -> float:
 def balance(
     experts: list[Classifier], detector: Classifier, certifier: str, context: TrainingContext
 ) -> Ensemble:
-    """The ensemble that falls least short of its best expert, clean and at every PSR."""
+    """Picks the ensemble whose clean and certified accuracies are closest to its best expert's."""
     reception, labels = context.draw(_SAMPLES)
     *units, focus = (_unit_sharpness(model, reception.received) for model in (*experts, detector))
     how = Ensemble(experts, detector), reception.received, certifier, context.threat

@@ -1,4 +1,4 @@
-"""What every training stage shares: signals to learn from, and the way to run the loop."""
+"""What every training stage shares: the encoded training signals, and the training loop."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -25,7 +25,7 @@ def autocast(device: torch.device) -> torch.autocast:
 
 @dataclass(frozen=True)
 class Signals(Dataset):
-    """Encoded images. Their augmentation is the channel."""
+    """Encoded training images. Channel noise serves as their augmentation."""
 
     channel: Channel = field(default_factory=Channel)
 

@@ -168,7 +168,7 @@ class System:
         return stage("ensemble", train, backend, mode)
 
     def _sensing(self, backend: str) -> object:
-        """What a sensing backend's parts depend on, beyond what all parts do."""
+        """The extra cache key of a sensing backend's parts: the rules and the backend's code."""
         return self.rules and self.rules.kb.text, user_code(backend)
 
     def _generator(

@@ -1,4 +1,4 @@
-"""Figure 2 of the sensing-reasoning paper: attribute sensors, of which some learned from poison."""
+"""Figure 2 of the sensing-reasoning paper: some attribute sensors train on poisoned labels."""
 
 import functools
 import itertools
@@ -14,7 +14,7 @@ from lipsense.certification import OneCallCertifier, certify
 from lipsense.data import Split
 from lipsense.errors import InputError, UnsoundCertificateError
 from lipsense.experiment.evaluation import evaluate, file_certificate
-from lipsense.experiment.results import Layout, Results
+from lipsense.experiment.results import Report, Results
 from lipsense.experiment.studies.settings import AttackedSettings
 from lipsense.experiment.studies.study import Study, attribute_table, coded
 from lipsense.model import Classifier
@@ -49,7 +49,7 @@ def _plots(results: Results) -> dict[str, bytes]:
 
 
 def _sensor(study: Study, name: str, eps: float, holds: Tensor, poison: float) -> Classifier:
-    """One logit, from a balanced sample, so that its threshold is 0."""
+    """Trains one attribute's sensor. Its training set is balanced, so its logit decides at 0."""
     truth = holds[study.data.train.y].long()
     rows = torch.multinomial(1 / truth.bincount()[truth].double(), _POOL, replacement=True)
     split = Split(study.data.train.x[rows], truth[rows] ^ (torch.rand(_POOL) < poison))
@@ -70,7 +70,7 @@ def _defence(model: Classifier, test: Split, norm: str, eps: float) -> float:
     return 1 + probability_margins(margins).amin(1).mean().item()
 
 
-def _cell(study: Study, table: Tensor, poison: float, name: str, eps: float, seed: int) -> None:
+def _measure(study: Study, table: Tensor, poison: float, name: str, eps: float, seed: int) -> None:
     def sensor(index: int, poisoned: bool) -> Classifier:
         train = functools.partial(_sensor, study, name, eps, table[:, index], poison * poisoned)
         return study.model(train, seed, name, "poisoned" if poisoned else "honest", index, eps)
@@ -117,5 +117,5 @@ def run(settings: AttackedSettings) -> Results:
         classes = len(study.data.classes)
         table = torch.from_numpy(hadamard(1 << (classes - 1).bit_length())[:classes, 1:] > 0)
     coded(table, False).replace(interface=Interface(threshold=0.5, floor=0.5, mask=True))
-    layout = Layout(_KEYS, lambda rows: tables.accuracies(rows, _KEYS, **_EXTRA), _plots)
-    return study.run(layout, functools.partial(_cell, study, table, settings.poison))
+    report = Report(_KEYS, lambda rows: tables.accuracies(rows, _KEYS, **_EXTRA), _plots)
+    return study.run(report, functools.partial(_measure, study, table, settings.poison))

@@ -14,7 +14,7 @@ from lipsense.data import Split
 from lipsense.devices import clock
 from lipsense.errors import InputError
 from lipsense.experiment.evaluation import Outcome, check_outcome, file_outcome
-from lipsense.experiment.results import Layout, Results
+from lipsense.experiment.results import Report, Results
 from lipsense.experiment.runner import Experiment
 from lipsense.experiment.studies.settings import CodeSettings
 from lipsense.reporting import tables
@@ -77,8 +77,8 @@ def run(settings: CodeSettings) -> Results:
     if "cnn-smoothing" in settings.backend or settings.strings > 20_000:
         raise InputError("strings need a backend with proofs, and at most 20000 of them")
     draw_strings(test.y.cpu(), 2, 1)
-    layout = Layout(_KEYS, functools.partial(tables.accuracies, keys=_KEYS), _plots)
-    with experiment.open(layout) as results:
+    report = Report(_KEYS, functools.partial(tables.accuracies, keys=_KEYS), _plots)
+    with experiment.open(report) as results:
         for fields, eps, model in experiment.models(results):
             fooling, seed = test.x.clone(), fields["seed"]
             weak = ~certify(model, test.x, settings.norm, eps, search=False).certified

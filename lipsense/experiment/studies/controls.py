@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from lipsense.backends.base import Backend, GoalAt
 from lipsense.experiment.evaluation import evaluate
-from lipsense.experiment.results import Layout, Results
+from lipsense.experiment.results import Report, Results
 from lipsense.experiment.settings import Settings
 from lipsense.experiment.studies.study import Study, attribute_table, coded
 from lipsense.layers.linear import filled
@@ -71,7 +71,7 @@ def _train(study: Study, name: str, eps: float, control: str) -> Classifier:
     return trainer.train(backend, data, reasoner, epochs=study.settings.epochs, label=label)
 
 
-def _cell(study: Study, name: str, eps: float, seed: int) -> None:
+def _measure(study: Study, name: str, eps: float, seed: int) -> None:
     for control in CONTROLS:
         train = functools.partial(_train, study, name, eps, control)
         model = study.model(train, seed, name, control, eps)
@@ -86,4 +86,4 @@ def run(settings: Settings) -> Results:
     attribute_table(study.reasoner)
     table = functools.partial(tables.accuracies, keys=_KEYS)
     plots = functools.partial(radius_plots, keys=_KEYS)
-    return study.run(Layout(_KEYS, table, plots), functools.partial(_cell, study))
+    return study.run(Report(_KEYS, table, plots), functools.partial(_measure, study))

@@ -7,7 +7,7 @@ import torch
 
 from lipsense import rules
 from lipsense.errors import InputError
-from lipsense.experiment.results import Layout, Results, file_stem
+from lipsense.experiment.results import Report, Results, file_stem
 from lipsense.experiment.runner import Experiment
 from lipsense.experiment.settings import Settings
 from lipsense.model import Classifier
@@ -16,7 +16,7 @@ from lipsense.reasoning.knowledge_base import KnowledgeBase
 
 
 def attribute_table(reasoner: Reasoner) -> torch.Tensor:
-    """Boolean [classes, attributes]: what each class makes of the other sensors."""
+    """Boolean [classes, attributes]: which attributes the rules give each class."""
     others = [n for n, atom in enumerate(reasoner.kb.sensors) if atom not in reasoner.class_atoms]
     if not (others and reasoner.linear):
         raise InputError("this study needs --rules with attributes that hard rules tie to classes")
@@ -24,7 +24,7 @@ def attribute_table(reasoner: Reasoner) -> torch.Tensor:
 
 
 def coded(table: torch.Tensor, class_sensors: bool) -> Reasoner:
-    """Hard rules from a table [classes, attributes]."""
+    """A reasoner whose hard rules tie attributes to classes as in `table` [classes, attributes]."""
     if not (table.any(0) & ~table.all(0)).all():
         raise InputError("each attribute must hold for some classes, and not for all")
     holds = {label: row.nonzero()[:, 0].tolist() for label, row in enumerate(table)}
@@ -45,9 +45,9 @@ class Study:
         self.reasoner = self.experiment.reasoner
         self.test = self.experiment.test.to(self.experiment.device)
 
-    def run(self, layout: Layout, measure: Callable[[str, float, int], None]) -> Results:
+    def run(self, report: Report, measure: Callable[[str, float, int], None]) -> Results:
         """Call `measure` for each backend, budget and seed that has no rows yet."""
-        with self.experiment.open(layout) as self.results:
+        with self.experiment.open(report) as self.results:
             for cell in self.experiment.pending(self.results):
                 measure(*cell)
                 self.results.publish()
