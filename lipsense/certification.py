@@ -104,6 +104,9 @@ class BatchCertifier:
         if self._keeps_a_copy:
             self._watched = list(self._source.modules())
             self._state, model.network = self._current_state(), copy.deepcopy(model.network)
+            for layer in model.network:
+                if isinstance(layer, nn.Linear | nn.Conv2d):
+                    layer.double()  # once, and not in every pass
         self.form = example.shape[1:], example.dtype, example.device
         example = example[:2].clone() if len(example) else example.new_zeros(1, *self.form[0])
         model.logits(example)  # names a layer that does not fit

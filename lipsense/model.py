@@ -86,7 +86,8 @@ class Classifier(nn.Module):
             run(smoothed.base, x[:0])  # type: ignore[arg-type]  # names a layer that does not fit
             logits = smoothed.vote(x, self._is_settled)
         else:
-            logits = torch.cat([run(network, part) for part in x.split(chunk_size(network, x))])
+            parts = x.split(chunk_size(network, x)) if len(x) > 1 else [x]
+            logits = torch.cat([run(network, part) for part in parts])
         return self._checked(logits.double(), x)
 
     def _is_settled(self, logits: Tensor, lower: Tensor, upper: Tensor) -> Tensor:

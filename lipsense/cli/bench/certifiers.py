@@ -7,7 +7,7 @@ import sys
 import torch
 
 from lipsense.attack import pgd
-from lipsense.certification import certify
+from lipsense.certification import BatchCertifier, certify
 from lipsense.cli.bench.timing import Rows, Tables, median_seconds, peak_megabytes, peer
 from lipsense.data import Split, load_dataset
 from lipsense.errors import InputError
@@ -38,9 +38,23 @@ def _against_forward(name: str, model: Classifier, samples: Split, device: torch
         plain = median_seconds(functools.partial(torch.no_grad()(model.logits), x), device)
         row = {"model": name, "batch": batch, "forward ms": 1000 * plain}
         for certifier in "radius", "interval":
-            job = functools.partial(certify, model, x, norm, 0.1, certifier=certifier, search=False)
+            kept = BatchCertifier(model, x, norm, certifier=certifier)
+            job = functools.partial(kept, x, 0.1, search=False)
             row[f"{certifier} / forward"] = median_seconds(job, device) / plain
         rows.append(row | {"interval's peak MB": peak_megabytes(job, device)})
+    return rows
+
+
+def _fixed_cost(device: torch.device) -> Rows:
+    """A whole call on a network that is too small for its passes to count."""
+    model, x = Classifier(torch.nn.Linear(4, 10)).to(device), torch.rand(1, 4, device=device)
+    rows = []
+    for name in "radius", "interval":
+        once = functools.partial(certify, model, certifier=name)
+        calls = {"certify": once, "BatchCertifier": BatchCertifier(model, x, certifier=name)}
+        jobs = {key: functools.partial(f, x, eps=0.1, search=False) for key, f in calls.items()}  # type: ignore[arg-type]
+        times = {key: 1000 * median_seconds(job, device) for key, job in jobs.items()}
+        rows.append({"certifier": name, **times})
     return rows
 
 
@@ -48,10 +62,9 @@ def _against_lirpa(model: Classifier, samples: Split, device: torch.device) -> R
     norm, each = str(model.metadata.norm), {}
     for name, images in _IMAGES.items():
         x = samples.x[samples.spread_sample(images)]
-        job = functools.partial(
-            certify, model, x, norm, _BUDGETS[norm], certifier=name, search=False
-        )
         try:
+            kept = BatchCertifier(model, x, norm, certifier=name)
+            job = functools.partial(kept, x, _BUDGETS[norm], search=False)
             each[name] = 1000 * median_seconds(job, device) / len(x)
         except InputError as error:  # auto_LiRPA is not installed
             print(f"{name} is left out: {error}", file=sys.stderr)
@@ -86,6 +99,7 @@ def tables(device: torch.device) -> Tables:
     }
     rows = [r for pair in models.items() for r in _against_forward(*pair, samples, device)]
     yield "Certifying at eps with reasoning, against the sensors' forward pass as certified", rows
+    yield "Milliseconds of fixed cost a call", _fixed_cost(device)
     rows = [r for n in _BUDGETS for r in _against_lirpa(models[f"groupsort {n}"], samples, device)]
     yield "Milliseconds an image on one groupsort model", rows
     rows = [r for pair in models.items() for r in _against_foolbox(*pair, samples, device)]
