@@ -216,7 +216,7 @@ class PreparedBatch:
 def certify(
     model: nn.Module,
     x: Tensor,
-    norm: str = "linf",
+    norm: str | Threat = "linf",
     eps: float = 0.0,
     *,
     units: GivenUnits = None,

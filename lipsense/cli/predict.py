@@ -4,7 +4,6 @@ import decimal
 import itertools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -27,6 +26,7 @@ from lipsense.io.metadata import DataLayout, Metadata
 from lipsense.model import ABSTAIN, Classifier
 from lipsense.reasoning.explanation import deciding_rules
 from lipsense.reporting.tables import UNITS, Row, Table, rows_as_csv, show_budget
+from lipsense.threat import Threat
 
 _MOST_RULES = 3
 _DOWN = decimal.Context(4, decimal.ROUND_FLOOR)  # a printed radius is never larger than the proof
@@ -35,7 +35,7 @@ _DOWN = decimal.Context(4, decimal.ROUND_FLOOR)  # a printed radius is never lar
 @torch.no_grad()
 def _explained(model: Classifier, x: Tensor, prediction: Tensor) -> tuple[Tensor, list[str]]:
     """Each sample's closest rival, and the rules against it."""
-    logits, winners = model.logits(x), prediction.clamp_min(0)
+    logits, winners = model.logits(x).nan_to_num(), prediction.clamp_min(0)
     rivals = model.decide(logits).scatter(1, winners[:, None], -torch.inf).argmax(1)
     if not model.reasoner:
         return rivals, [""] * len(x)
@@ -49,18 +49,18 @@ def _explained(model: Classifier, x: Tensor, prediction: Tensor) -> tuple[Tensor
 
 
 def _rows(
-    model: Classifier, part: Split, unit: str | None, norm: str, eps: float, **options: Any
+    model: Classifier, part: Split, threat: Threat, eps: float, unit: str | None, name: str | None
 ) -> Iterator[Row]:
-    found = certify(model, part.x, norm, part.padded(eps, norm), **options)
+    found = certify(model, part.x, threat, part.padded(eps, threat.norm), certifier=name)
     found = file_certificate(found, part, eps)
     rivals, rules = _explained(model, part.x, found.prediction)
     sure = "" if found.confidence is None else f", confidence {found.confidence:g}"
     budget = f"{found.norm} {show_budget(found.eps)}{UNITS[unit]}{sure}"
     columns = (t.tolist() for t in (found.prediction, found.radius, found.certified, rivals))
-    for name, y, radius, certified, rival, why in zip(part.names, *columns, rules, strict=True):  # type: ignore[arg-type]
+    for sample, y, radius, certified, rival, why in zip(part.names, *columns, rules, strict=True):  # type: ignore[arg-type]
         answer, runner_up = (model.classes[c] if model.classes else str(c) for c in (y, rival))
         yield {
-            "sample": name,
+            "sample": sample,
             "class": "(abstains)" if y == ABSTAIN else answer,
             "radius": radius,
             "certified": int(certified),
@@ -126,10 +126,11 @@ def predictions(settings: Settings, inputs: Sequence[str]) -> Iterator[list[Row]
                 raise InputError(f"{source}: {error}") from None
             jobs.append((model, split))
     units, unit = _units(settings, metadata, reading.features or features, jobs[0][1].shape)
-    options = {"units": units or "raw", "certifier": next(iter(settings.certifier), None)}
+    certifier = next(iter(settings.certifier), None)
     for model, split in jobs:
+        threat = model.threat(settings.norm, split[:1].x.to(device), units or "raw")
         for span in split.spans():
-            yield list(_rows(model, split[span].to(device), unit, settings.norm, eps, **options))
+            yield list(_rows(model, split[span].to(device), threat, eps, unit, certifier))
 
 
 def report(settings: Settings, inputs: Sequence[str], as_csv: bool) -> Iterator[str]:

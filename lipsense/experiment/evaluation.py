@@ -18,7 +18,7 @@ from lipsense.errors import UnsoundCertificateError
 from lipsense.io.container import Header, Tensors, within
 from lipsense.io.resuming import ResumeStore
 from lipsense.model import Classifier
-from lipsense.threat import GivenUnits
+from lipsense.threat import Threat
 
 _CROSS_CHECK_STEPS = 8
 _CHUNK = 250
@@ -87,19 +87,19 @@ def file_outcome(outcome: Outcome, samples: Split, eps: float) -> Outcome:
 def _outcomes(
     model: Classifier,
     test: Split,
-    threat: dict[str, Any],
+    threat: Threat,
+    eps: float,
     pairs: Sequence[tuple[str | None, str | None]],
     effort: dict[str, Any],
     searched: dict[object, Certificate],
 ) -> Iterator[Outcome]:
     timed = []
-    norm, eps, units = threat.values()
     for name, method in pairs:
         start = clock(test.x.device)
-        how = {"units": units, "certifier": name, "reasoning": method}
         with torch.no_grad(), torch.random.fork_rng():
             torch.manual_seed(effort["seed"])  # smoothing draws its noise from this seed
-            batch = OneCallCertifier(model, test.x, norm, **how).prepare(test.x)
+            certifier = OneCallCertifier(model, test.x, threat, certifier=name, reasoning=method)
+            batch = certifier.prepare(test.x)
             batch.certificate(eps, search=False)  # what is timed leaves out the search
             seconds = clock(test.x.device) - start
             if (name, method) not in searched:  # the radii do not depend on eps
@@ -110,7 +110,7 @@ def _outcomes(
     proven = torch.stack([c.certified & (c.prediction == test.y) for c, _ in timed]).any(0)
 
     def attack(rows: Tensor, **less: Any) -> Tensor:
-        return pgd(model, test.x[rows], test.y[rows], **threat, **effort | less)[1]
+        return pgd(model, test.x[rows], test.y[rows], threat, eps, **effort | less)[1]
 
     alive = survivors(attack, torch.ones_like(proven), proven)
     for found, seconds in timed:
@@ -142,13 +142,12 @@ def _unpack(entries: list[tuple[Header, Tensors]], index: int, device: torch.dev
 def evaluate(
     model: Classifier,
     test: Split,
-    norm: str,
+    threat: Threat,
     eps: float,
     certifiers: Sequence[str | None],
     methods: Sequence[str | None],
     seed: int,
     *,
-    units: GivenUnits = None,
     resume_store: ResumeStore = ResumeStore(),  # noqa: B008
     searches: Searches | None = None,
     **full: int,
@@ -160,12 +159,12 @@ def evaluate(
     Chunks are evaluated independently, so results do not depend on the process count or resuming.
     """
     pairs, spans = list(itertools.product(certifiers, methods)), test.spans()
-    threat, device = {"norm": norm, "eps": test.padded(eps, norm), "units": units}, device_of(model)
+    padded, device = test.padded(eps, threat.norm), device_of(model)
 
     def work(span: slice) -> tuple[Header, Tensors]:
         searched = {} if searches is None else searches.setdefault((seed, span.start), {})
         chunk, effort = test[span].to(device), full | {"seed": seed}
-        return _pack(_outcomes(model, chunk, threat, pairs, effort, searched))
+        return _pack(_outcomes(model, chunk, threat, padded, pairs, effort, searched))
 
     def one_round(chunks: list[slice]) -> list[Any]:
         """Each process takes one chunk, unless its result is stored."""

@@ -36,6 +36,7 @@ from lipsense.reporting.plots import radius_plots
 from lipsense.reporting.tables import show_budget
 from lipsense.rules import reasoner_for
 from lipsense.storage import model_file
+from lipsense.threat import Threat, checked_units
 from lipsense.training import trainer
 from lipsense.training.objective import Objective
 
@@ -114,6 +115,8 @@ class Experiment:
         self.index = self.data.test.spread_sample(settings.limit)
         self.test = self.data.test.subset(self.index) if settings.limit else self.data.test
         domain = self.loaded.domain if self.loaded else self.data.domain
+        units = checked_units(data.units, self.test[:1].x.to(self.device)) if data.units else None
+        self.threat = Threat(settings.norm, domain, units)
         for split in [self.test] if self.loaded else [self.data.train, self.test]:
             for x in split.chunks():
                 check_range(x, domain)
@@ -186,13 +189,11 @@ class Experiment:
         self, model: Classifier, eps: float, fields: tables.Row, results: Results
     ) -> None:
         names = {} if self.test.names is None else {"sample": self.test.names}
-        seed, units = fields["seed"], self.data.units or "raw"
+        seed = fields["seed"]
         for variant, methods in self._variants(model):
-            how = self.test, self.settings.norm, eps, self._certifiers(model), methods, seed
+            how = self.test, self.threat, eps, self._certifiers(model), methods, seed
             store = results.resume_store / file_stem(fields["backend"], eps, seed, *methods)
-            found = evaluate(
-                variant, *how, units=units, resume_store=store, searches=self._searches
-            )
+            found = evaluate(variant, *how, resume_store=store, searches=self._searches)
             for outcome in found:
                 results.add(fields, outcome, self.index, self.test.y, **names)
 
@@ -226,15 +227,7 @@ class Experiment:
             if (found := model(example).shape[1]) != len(self.data.classes):
                 raise InputError(f"it has {found} classes, and the data {len(self.data.classes)}")
             for certifier in self._certifiers(model):
-                units = self.data.units or "raw"
-                certify(
-                    model,
-                    example,
-                    self.settings.norm,
-                    certifier=certifier,
-                    units=units,
-                    search=False,
-                )
+                certify(model, example, self.threat, certifier=certifier, search=False)
         except InputError as error:
             raise InputError(f"{name}: {error}") from None
 

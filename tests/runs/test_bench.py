@@ -77,7 +77,7 @@ def tiny(monkeypatch, digits):
         ("kernels", [12, 2]),
         ("shapes", [2]),
         ("training", [len(backends.BACKENDS), 1, 2]),
-        ("certifiers", [4, 2, 4]),
+        ("certifiers", [4, 2, 2, 4]),
         ("reasoning", [3, 3]),
         ("commands", [3, 4]),
         ("rome_bridge.bench:tables", [4]),

@@ -88,7 +88,9 @@ def _measure(study: Study, table: Tensor, poison: float, name: str, eps: float, 
             domain=study.data.domain,
             settings=sensors[0].metadata,
         )
-        (outcome,) = evaluate(model, test, norm, eps, [None], [None], seed, steps=10, restarts=1)
+        (outcome,) = evaluate(
+            model, test, study.experiment.threat, eps, [None], [None], seed, steps=10, restarts=1
+        )
         intact, padded = honest.setdefault(mask, model), test.padded(eps, norm)
         ahead = certify(intact, test.x, norm, padded, faults=poisoned, search=False)
         guaranteed = file_certificate(ahead, test, eps).certified & (ahead.prediction == test.y)

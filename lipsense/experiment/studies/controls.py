@@ -75,7 +75,7 @@ def _measure(study: Study, name: str, eps: float, seed: int) -> None:
     for control in CONTROLS:
         train = functools.partial(_train, study, name, eps, control)
         model = study.model(train, seed, name, control, eps)
-        (outcome,) = evaluate(model, study.test, study.settings.norm, eps, [None], [None], seed)
+        (outcome,) = evaluate(model, study.test, study.experiment.threat, eps, [None], [None], seed)
         fields = {"backend": name, "seed": seed, "control": control}
         fields["train_seconds"] = model.metadata.train_seconds
         study.results.add(fields, outcome, study.experiment.index, study.test.y)

@@ -15,7 +15,7 @@ def is_onnx(path: str | os.PathLike[str]) -> bool:
 
 def require_onnx() -> None:
     if not importlib.util.find_spec("onnx"):
-        raise InputError("ONNX files need the onnx package: install lipsense[onnx], or pip install onnx")
+        raise InputError("ONNX files need the extra lipsense[onnx]: pip install onnx")
 
 
 def read_onnx(path: str | os.PathLike[str]) -> Classifier | OnnxModule:

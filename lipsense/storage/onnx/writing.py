@@ -306,7 +306,7 @@ def to_onnx(model: Classifier) -> onnx.ModelProto:
     written = helper.make_model(
         graph, opset_imports=opsets, ir_version=_IR_VERSION, producer_name="lipsense"
     )
-    metadata = {"classes": model.classes, "domain": model.domain}
+    metadata: dict[str, Any] = {"classes": model.classes, "domain": model.domain}
     metadata |= {"features": model.metadata.layout.features}
     described = {**metadata, "lipsense": model_file.describe(model)}
     helper.set_model_props(
