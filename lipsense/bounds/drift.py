@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor, nn
 
-from lipsense.bounds.gain import scaling_error
+from lipsense.bounds.scaling import scaling_error
 from lipsense.network import CHUNK, run
 from lipsense.network.gain import SPARE
 from lipsense.network.precision import OWN, Precision

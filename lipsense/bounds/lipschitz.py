@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from lipsense.bounds.base import Certifier
 from lipsense.bounds.drift import Drift
-from lipsense.bounds.gain import count_scalings, stretched_unit
+from lipsense.bounds.scaling import count_scalings, stretched_unit
 from lipsense.network.frozen import gains_along
 from lipsense.specification import ROUNDOFF, LogitBounds
 

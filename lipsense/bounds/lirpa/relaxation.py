@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lipsense.bounds.gain import count_scalings, stretched_unit
 from lipsense.bounds.lirpa.compat import auto_lirpa, working_in
 from lipsense.bounds.lirpa.operators import custom_operators
+from lipsense.bounds.scaling import count_scalings, stretched_unit
 from lipsense.network import propagate, run
 from lipsense.network.precision import OWN, Precision
 from lipsense.threat import NORMS, Threat

@@ -13,10 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lipsense.bounds.gain import scaling_error
 from lipsense.bounds.lirpa.compat import backward_from
 from lipsense.bounds.lirpa.cost import Cost, chunk_values
 from lipsense.bounds.lirpa.relaxation import Relaxation
+from lipsense.bounds.scaling import scaling_error
 from lipsense.errors import InputError
 from lipsense.network import blocks, run
 from lipsense.specification import ROUNDOFF

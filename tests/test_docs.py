@@ -10,7 +10,7 @@ import pytest
 
 from lipsense import cli
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[1]
 
 
 def examples(page, language="python"):
