@@ -17,6 +17,7 @@ BACKENDS = {
     "sortnet": "lipsense.backends.sortnet:SortNet",
     "sortnet-head": "lipsense.backends.sortnet:SortNetWithHead",
     "groupsort": "lipsense.backends.groupsort:GroupSortNet",
+    "orthogonal": "lipsense.backends.orthogonal:OrthogonalNet",
     "interval-net": "lipsense.backends.interval_net:IntervalNet",
     "cnn-ibp": "lipsense.backends.cnn_lirpa:Ibp",
     "cnn-crown-ibp": "lipsense.backends.cnn_lirpa:CrownIbp",

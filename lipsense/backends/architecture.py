@@ -14,6 +14,7 @@ from lipsense.backends.linf_dist import set_power
 from lipsense.bounds.lipschitz import Radius
 from lipsense.errors import InputError
 from lipsense.layers.linear import ConstrainedConv2d, ConstrainedLinear
+from lipsense.layers.stiefel import StiefelLayer
 from lipsense.network import propagate, run
 from lipsense.network.conversion import convert, read_module
 from lipsense.network.registry import type_of
@@ -27,7 +28,7 @@ _SPARSITY = 2e-5  # every small weight widens a box
 
 def _is_constrained(layer: nn.Module) -> bool:
     """A hook that conversion accepts is a normalisation of the weight."""
-    ours = ConstrainedLinear | ConstrainedConv2d | layers.LinfDistance
+    ours = ConstrainedLinear | ConstrainedConv2d | StiefelLayer | layers.LinfDistance
     return isinstance(layer, ours) or bool(layer._forward_pre_hooks) or is_parametrized(layer)
 
 

@@ -112,8 +112,8 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     "--backend": {
         "nargs": "+",
         "metavar": "NAME",
-        "help": "linf-dist, sortnet, sortnet-head, groupsort, interval-net, cnn-ibp, "
-        "cnn-crown-ibp, cnn-cap, cnn-smoothing, or package.module:factory",
+        "help": "linf-dist, sortnet, sortnet-head, groupsort, orthogonal, interval-net, "
+        "cnn-ibp, cnn-crown-ibp, cnn-cap, cnn-smoothing, or package.module:factory",
     },
     "--certifier": {
         "nargs": "+",

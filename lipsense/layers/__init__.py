@@ -6,10 +6,18 @@ from lipsense.layers.distance import LinfDistance, SortNetLayer
 from lipsense.layers.groupsort import GroupSort, MaxMin, Sort
 from lipsense.layers.linear import AOLConv2d, OrthogonalConv2d, OrthogonalLinear, RowL1Linear
 from lipsense.layers.moves import Pad, Permute, Slice
+from lipsense.layers.muon import StiefelMuon
 from lipsense.layers.pooling import Centering2d, L2Pool2d, ScaledGlobalAvgPool2d
 from lipsense.layers.rectifiers import Abs, ConcatReLU
 from lipsense.layers.regions import Regions
 from lipsense.layers.smoothed import Smoothed
+from lipsense.layers.stiefel import (
+    HalfAbs,
+    RollChannels,
+    StiefelConv1d,
+    StiefelConv2d,
+    StiefelLinear,
+)
 from lipsense.layers.summaries import Summaries
 
 __all__ = [
@@ -20,6 +28,7 @@ __all__ = [
     "Concat",
     "ConcatReLU",
     "GroupSort",
+    "HalfAbs",
     "L2Pool2d",
     "LinfDistance",
     "MaxMin",
@@ -29,11 +38,16 @@ __all__ = [
     "Permute",
     "Regions",
     "Residual",
+    "RollChannels",
     "RowL1Linear",
     "ScaledGlobalAvgPool2d",
     "Slice",
     "Smoothed",
     "Sort",
     "SortNetLayer",
+    "StiefelConv1d",
+    "StiefelConv2d",
+    "StiefelLinear",
+    "StiefelMuon",
     "Summaries",
 ]

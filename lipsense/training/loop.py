@@ -10,12 +10,15 @@ from torch import Tensor, nn
 
 from lipsense import distributed
 from lipsense.backends import Recipe
+from lipsense.devices import training_dtype
 from lipsense.errors import DivergenceError, InputError
 from lipsense.io.container import Tensors, within
 from lipsense.io.resuming import ResumeStore
+from lipsense.layers.muon import StiefelMuon, stiefel_weights
 
 SAVE_SECONDS = 20.0
 _READ_SECONDS = 1.0  # between readings of the loss on a GPU, each of which waits for its work
+Optimisers = dict[str, torch.optim.Optimizer]  # by their names in a saved state
 LossOn = Callable[[Tensor, float], Tensor]
 
 
@@ -38,20 +41,22 @@ class Progress:
     seconds: float = 0.0
 
 
-def _snapshot(modules: nn.Module, optimiser: torch.optim.Optimizer) -> Tensors:
+def _snapshot(modules: nn.Module, optimisers: Optimisers) -> Tensors:
     tensors = {f"modules.{name}": tensor for name, tensor in modules.state_dict().items()}
-    for index, entries in optimiser.state_dict()["state"].items():
-        tensors |= {f"optimiser.{index}.{name}": tensor for name, tensor in entries.items()}
+    for key, optimiser in optimisers.items():
+        for index, entries in optimiser.state_dict()["state"].items():
+            tensors |= {f"{key}.{index}.{name}": tensor for name, tensor in entries.items()}
     if (device := next(modules.parameters()).device).type == "cuda":
         tensors["cuda"] = torch.cuda.get_rng_state(device)
     return tensors | {"random": torch.get_rng_state()}
 
 
-def _restore(modules: nn.Module, optimiser: torch.optim.Optimizer, tensors: Tensors) -> None:
+def _restore(modules: nn.Module, optimisers: Optimisers, tensors: Tensors) -> None:
     modules.load_state_dict(within(tensors, "modules"))
-    indices = {int(name.split(".")[0]) for name in within(tensors, "optimiser")}
-    state = {index: within(tensors, f"optimiser.{index}") for index in indices}
-    optimiser.load_state_dict(optimiser.state_dict() | {"state": state})
+    for key, optimiser in optimisers.items():
+        indices = {int(name.split(".")[0]) for name in within(tensors, key)}
+        state = {index: within(tensors, f"{key}.{index}") for index in indices}
+        optimiser.load_state_dict(optimiser.state_dict() | {"state": state})
     torch.set_rng_state(tensors["random"])
     if "cuda" in tensors and (device := next(modules.parameters()).device).type == "cuda":
         torch.cuda.set_rng_state(tensors["cuda"], device)
@@ -60,14 +65,27 @@ def _restore(modules: nn.Module, optimiser: torch.optim.Optimizer, tensors: Tens
 def _adamw(groups: Sequence[tuple[nn.Module, float]], recipe: Recipe) -> torch.optim.AdamW:
     entries = []
     for module, share in groups:
-        apart = [p for p in module.parameters() if recipe.vector_share and p.ndim == 1]
-        rest = [p for p in module.parameters() if not (recipe.vector_share and p.ndim == 1)]
+        orthogonal = set(stiefel_weights(module))
+        free = [p for p in module.parameters() if p not in orthogonal]
+        apart = [p for p in free if recipe.vector_share and p.ndim == 1]
+        rest = [p for p in free if not (recipe.vector_share and p.ndim == 1)]
         entries.append({"params": rest, "share": share, "weight_decay": recipe.weight_decay})
         if recipe.vector_share:
             entries.append(
                 {"params": apart, "share": share * recipe.vector_share, "weight_decay": 0}
             )
     return torch.optim.AdamW(entries, betas=(0.9, 0.99), eps=1e-10, fused=True)
+
+
+def _optimisers(groups: Sequence[tuple[nn.Module, float]], recipe: Recipe) -> Optimisers:
+    """Muon for the weights of Stiefel layers, and AdamW for all other parameters."""
+    optimisers: Optimisers = {"optimiser": _adamw(groups, recipe)}
+    for index, (module, share) in enumerate(groups):
+        if weights := stiefel_weights(module):
+            muon = StiefelMuon(module, dtype=training_dtype(weights[0].device))
+            muon.param_groups[0]["share"] = share * recipe.muon_rate / recipe.learning_rate
+            optimisers[f"muon{index}"] = muon
+    return optimisers
 
 
 def optimise(
@@ -84,13 +102,14 @@ def optimise(
 
     `groups` pairs each module with its share of the learning rate. They end in eval mode.
     """
-    modules, optimiser = _Loss(module for module, _ in groups).train(), _adamw(groups, recipe)
+    modules = _Loss(module for module, _ in groups).train()
+    optimisers = _optimisers(groups, recipe)
     modules.loss_on, per_epoch = loss_on, max(1, round(count / recipe.batch_size))
     done, size = Progress(torch.empty(0), per_epoch), distributed.size()
     if count // per_epoch < size:
         raise InputError(f"a batch of {count // per_epoch} cannot be shared by {size} processes")
     if saved := distributed.lead(resume_store.read):
-        _restore(modules, optimiser, saved[1])
+        _restore(modules, optimisers, saved[1])
         done = Progress(saved[1]["order"], **saved[0]["done"])
     shared = nn.parallel.DistributedDataParallel
     step = shared(modules, find_unused_parameters=True) if size > 1 else modules
@@ -100,7 +119,9 @@ def optimise(
 
     def save() -> None:
         numbers = {name: value for name, value in vars(done).items() if name != "order"}
-        resume_store.write({"done": numbers}, _snapshot(modules, optimiser) | {"order": done.order})
+        resume_store.write(
+            {"done": numbers}, _snapshot(modules, optimisers) | {"order": done.order}
+        )
 
     def check_losses() -> None:
         if losses:
@@ -121,8 +142,9 @@ def optimise(
             least, longer = divmod(count, per_epoch)
             rows = done.order[done.step * least + min(done.step, longer) :]
             rows = rows[: (least + (done.step < longer)) // size * size]
-            for group in optimiser.param_groups:
-                group["lr"] = group["share"] * recipe.rate_at(progress())
+            for optimiser in optimisers.values():
+                for group in optimiser.param_groups:
+                    group["lr"] = group["share"] * recipe.rate_at(progress())
             loss = step(rows[distributed.rank() :: size], progress())
             losses.append(loss.detach())
             # Every process must read the same time, since it decides when they communicate.
@@ -132,11 +154,13 @@ def optimise(
             if loss.is_cpu or now >= min(read_at + _READ_SECONDS, saved_at + SAVE_SECONDS):
                 read_at = now
                 check_losses()
-            optimiser.zero_grad()
+            for optimiser in optimisers.values():
+                optimiser.zero_grad()
             loss.backward()
             if recipe.clip is not None:
                 nn.utils.clip_grad_norm_(modules.parameters(), recipe.clip)
-            optimiser.step()
+            for optimiser in optimisers.values():
+                optimiser.step()
             done.step, done.seen, done.seconds = done.step + 1, done.seen + len(rows), now
             if done.seconds >= saved_at + SAVE_SECONDS:
                 saved_at = done.seconds

@@ -11,8 +11,10 @@ from lipsense.rules import reasoner_for
 from lipsense.threat import Threat
 from lipsense.training import trainer
 
-CASES = [(name, "linf") for name in backends.BACKENDS if name != "cnn-smoothing"]
-CASES += [("groupsort", "l2"), ("cnn-ibp", "l2"), ("cnn-smoothing", "l2")]
+CASES = [
+    (name, "linf") for name in backends.BACKENDS if name not in ("cnn-smoothing", "orthogonal")
+]
+CASES += [("groupsort", "l2"), ("orthogonal", "l2"), ("cnn-ibp", "l2"), ("cnn-smoothing", "l2")]
 EPS = {"linf": 0.1, "l2": 0.5}
 EPOCHS = {"cnn-cap": 0.3, "groupsort": 8, "sortnet-head": 8}
 

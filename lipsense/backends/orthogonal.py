@@ -1,0 +1,70 @@
+"""`orthogonal`: a convolutional l2 network in which every layer is one orthogonal matrix."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from lipsense import layers
+from lipsense.backends.base import Backend, GoalAt, Recipe, Task
+from lipsense.backends.groupsort import RadiusLoss
+from lipsense.devices import training_dtype
+from lipsense.layers.muon import retract, stiefel_weights
+
+Stages = Sequence[Sequence[int]]
+# preset: the channels of each stage's layers, dense widths, batch size, training samples
+_PRESETS: dict[str, tuple[Stages, Sequence[int], int, int]] = {
+    "quick": ([[32, 32], [96, 96], [256]], [512], 512, 400_000),
+    "standard": ([[32, 32], [96, 96], [256]], [512], 512, 4_000_000),
+    "paper": ([[32, 32], [96, 96], [256]], [512], 512, 30_000_000),
+}
+
+
+def _convolutions(shape: Sequence[int], stages: Stages) -> list[nn.Module]:
+    """Each stage halves every axis, then mixes neighbours. None leaves fewer than 2 places."""
+    inputs, *lengths = shape
+    convolution = layers.StiefelConv1d if len(lengths) == 1 else layers.StiefelConv2d
+    found: list[nn.Module] = []
+    for first, *others in stages:
+        if min(lengths) < 4:
+            break
+        if any(length % 2 for length in lengths):
+            found.append(layers.Pad([n for length in lengths[::-1] for n in (0, length % 2)]))
+        found += [convolution(inputs, first, 2), layers.HalfAbs(first)]
+        inputs, lengths = first, [(length + 1) // 2 for length in lengths]
+        for outputs in others:
+            found += [layers.RollChannels(), convolution(inputs, outputs), layers.HalfAbs(outputs)]
+            inputs = outputs
+    return found
+
+
+class OrthogonalNet(Backend):
+    """Stiefel layers and a free last layer, trained on each rival's certified l2 radius."""
+
+    def __init__(self, task: Task) -> None:
+        stages, widths, batch_size, samples = _PRESETS[task.preset]
+        shape = task.input_shape
+        network = nn.Sequential(layers.Affine.normalise(task.mean, task.std))
+        if len(shape) in (2, 3):
+            network.extend(_convolutions(shape, stages))
+        features = network.append(nn.Flatten()).eval()(torch.zeros(1, *shape)).shape[1]
+        for width in widths:
+            network.extend([layers.StiefelLinear(features, width), layers.HalfAbs(width)])
+            features = width
+        network.append(nn.Linear(features, task.sensors))
+        recipe = Recipe(samples, batch_size, 0.005, linear_tail=1.0)
+        super().__init__(task, network.train(), "radius", recipe)
+        self.criterion = RadiusLoss(task)
+        self.criterion.aim, self.criterion.temperature = 1.8, 1.05 * task.eps
+
+    def loss(self, x: Tensor, goal_at: GoalAt, progress: float) -> Tensor:
+        features = self.network[1:-1](self.network[0](x).to(training_dtype(x.device)))
+        logits, head = self.network[-1](features.float()), self.network[-1].get_parameter("weight")
+        goal = goal_at(logits)
+        constants = (goal.matrix @ (head @ head.T) * goal.matrix).sum(2).clamp_min(1e-18).sqrt()
+        return self.criterion(goal, logits, constants / self.task.std, progress)
+
+    def finish(self, x: Tensor) -> nn.Module:
+        for weight in stiefel_weights(self) * 2:
+            retract(weight, torch.float32)
+        return self.network
