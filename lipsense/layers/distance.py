@@ -9,6 +9,8 @@ import lipkernels
 from lipsense import distributed
 from lipsense.errors import InputError
 
+_ATTACK_TOLERANCE = 0.01  # smaller terms of an lp norm do not make an attack stronger
+
 
 class LinfDistance(nn.Module):
     """y[j] = ||x - weight[j]||_inf + bias[j], from [batch, in] to [batch, out].
@@ -48,7 +50,8 @@ class LinfDistance(nn.Module):
         """The exact value with the lp norm's gradient, which reaches more inputs than a maximum."""
         if math.isinf(p):
             return self.exact(x)
-        smooth = lipkernels.distance(x.to(self.weight.dtype), self.weight.detach(), p)
+        weight = self.weight.detach()
+        smooth = lipkernels.distance(x.to(weight.dtype), weight, p, tolerance=_ATTACK_TOLERANCE)
         return self.exact(x.detach()).detach() + (smooth - smooth.detach())
 
     @torch.no_grad()
