@@ -9,6 +9,7 @@ import lipkernels
 from lipsense import distributed
 from lipsense.errors import InputError
 
+_ROUNDOFF = 2.0**-24  # training may leave out a term that float32 would round away
 _ATTACK_TOLERANCE = 0.01  # smaller terms of an lp norm do not make an attack stronger
 
 
@@ -71,7 +72,7 @@ class LinfDistance(nn.Module):
         return lipkernels.distance_interval(lower, upper, self.weight)
 
     def _relaxed(self, x: Tensor) -> Tensor:
-        return lipkernels.distance(x, self.weight, self.p)
+        return lipkernels.distance(x, self.weight, self.p, tolerance=_ROUNDOFF)
 
 
 class SortNetLayer(LinfDistance):
@@ -104,4 +105,4 @@ class SortNetLayer(LinfDistance):
     def _relaxed(self, x: Tensor) -> Tensor:
         groups = math.ceil(len(x) / lipkernels.MASK_ROWS)
         mask = torch.rand(groups, self.in_features, device=x.device) < self.keep
-        return lipkernels.distance(x, self.weight, self.p, mask=mask)
+        return lipkernels.distance(x, self.weight, self.p, mask=mask, tolerance=_ROUNDOFF)
