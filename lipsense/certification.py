@@ -1,10 +1,9 @@
 """`certify`: the proof that a prediction holds within a budget."""
 
-import copy
 import functools
-import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +14,8 @@ from lipsense.errors import InputError
 from lipsense.layers import Regions, Smoothed
 from lipsense.model import ABSTAIN, Classifier, as_classifier, best_class, by_class
 from lipsense.network import freeze, propagate, run
-from lipsense.network.frozen import gains_along
+from lipsense.network.frozen import copy_of, gains_along
+from lipsense.network.snapshot import Snapshot
 from lipsense.reasoning.odds import Method
 from lipsense.threat import GivenUnits, Threat, check_budget
 
@@ -73,14 +73,8 @@ def check_logits(model: Classifier, example: Tensor) -> None:
         )
 
 
-class BatchCertifier:
-    """`certify` for many batches of one model: the checks and constants are worked out once.
-
-    `example` is a batch with the shape, dtype and device of those to come. The other arguments are
-    those of `certify`. It keeps a copy of the weights, and refuses to go on if the model's change.
-    """
-
-    _keeps_a_copy = True
+class ModelCertifier:
+    """The checks and constants of a model that does not change while they are in use."""
 
     @torch.inference_mode(False)  # auto_LiRPA needs ordinary tensors
     @torch.no_grad()
@@ -97,16 +91,9 @@ class BatchCertifier:
         faults: int = 0,
     ) -> None:
         asked = None if reasoning is None else Method(reasoning, branches)
-        self._source, self.model = model, as_classifier(model, example)
-        model = self.model
+        self.model = model = as_classifier(model, example)
         model.check_inputs(example[:1] if isinstance(example, Tensor) else example)
         model.check_weights()
-        if self._keeps_a_copy:
-            self._watched = list(self._source.modules())
-            self._state, model.network = self._current_state(), copy.deepcopy(model.network)
-            for layer in model.network:
-                if isinstance(layer, nn.Linear | nn.Conv2d):
-                    layer.double()  # once, and not in every pass
         self.form = example.shape[1:], example.dtype, example.device
         example = example[:2].clone() if len(example) else example.new_zeros(1, *self.form[0])
         model.logits(example)  # names a layer that does not fit
@@ -129,30 +116,43 @@ class BatchCertifier:
         self.model.check_inputs(x)
         if (form := (x.shape[1:], x.dtype, x.device)) != self.form:
             raise InputError(f"this certifier is for samples of {self.form}, and not of {form}")
-        if self._keeps_a_copy and self._current_state() != self._state:
-            raise InputError("the model has changed since this certifier was made; make a new one")
         return PreparedBatch(self, x.clone() if x.is_inference() else x)
 
-    def _current_state(self) -> list[object]:
-        """It changes when a tensor is written, as by an optimiser, or a part is swapped."""
-        state: list[object] = [getattr(self._source, name, None) for name in ("reasoner", "domain")]
-        for module in self._watched:
-            state += module._modules.values()
-            for t in itertools.chain(module._parameters.values(), module._buffers.values()):
-                state.append(t is not None and (t.data_ptr(), t.is_inference() or t._version))
-        return state
+
+class BatchCertifier:
+    """`certify` for many batches of one model: the checks and constants are worked out once.
+
+    `example` is a batch with the shape, dtype and device of those to come. The other arguments are
+    those of `certify`. It keeps a copy of the weights, and starts afresh when the model changes.
+    """
+
+    def __init__(
+        self, model: nn.Module, example: Tensor, norm: str | Threat = "linf", **options: Any
+    ) -> None:
+        self._model = model
+        self._make = functools.partial(ModelCertifier, model, example, norm, **options)
+        self._start()
+
+    def _start(self) -> None:
+        self._certifier, self._snapshot = self._make(), Snapshot(self._model)
+        frozen = self._certifier.model
+        with torch.inference_mode(False):  # widening them once saves doing so in every pass
+            frozen.network = nn.Sequential(*map(_widened, frozen.network))
+
+    def __call__(self, x: Tensor, eps: float = 0.0, *, search: bool = True) -> Certificate:
+        if not self._snapshot.is_current():
+            self._start()
+        return self._certifier(x, eps, search=search)
 
 
-class OneCallCertifier(BatchCertifier):
-    """For a model that cannot change while it is in use."""
-
-    _keeps_a_copy = False
+def _widened(layer: nn.Module) -> nn.Module:
+    return copy_of(layer).double() if isinstance(layer, nn.Linear | nn.Conv2d) else layer
 
 
 class PreparedBatch:
     """One batch after its forward pass, ready to bound its margins at any budget."""
 
-    def __init__(self, certifier: BatchCertifier, x: Tensor) -> None:
+    def __init__(self, certifier: ModelCertifier, x: Tensor) -> None:
         self.certifier, logits = certifier, certifier.model.logits(x)
         self.stages = [(stage, stage.prepare(x, logits)) for stage in certifier.stages]
         self.scores = certifier.model.decide(logits)
@@ -238,7 +238,7 @@ def certify(
     """
     check_budget(eps)
     options = {"certifier": certifier, "reasoning": reasoning, "branches": branches}
-    once = OneCallCertifier(model, x, norm, units=units, faults=faults, **options)  # type: ignore[arg-type]
+    once = ModelCertifier(model, x, norm, units=units, faults=faults, **options)  # type: ignore[arg-type]
     return once(x, eps, search=search)
 
 

@@ -22,15 +22,52 @@ def test_it_gives_what_certify_gives_on_every_call(norm, wrap):
         assert torch.equal(found.radius, expected.radius)
 
 
-def test_it_refuses_a_changed_model_and_other_inputs():
+def test_it_refuses_other_inputs():
+    net, x = nn.Sequential(nn.Linear(3, 2)), torch.rand(2, 3)
+    with pytest.raises(InputError, match="float64"):
+        BatchCertifier(net, x)(x.double())
+
+
+class Tempered(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.dense, self.scale, self.offset = nn.Linear(3, 2), 1.0, torch.tensor([0.0, 0.1])
+        self.steps = nn.Sequential(nn.LeakyReLU())
+
+    def forward(self, x):
+        return self.dense(self.steps(x - 0.5)) * self.scale + self.offset
+
+
+def fused_step(net):
+    net.dense(torch.ones(3))[0].backward()
+    torch.optim.Adam(net.parameters(), lr=1, fused=True).step()
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda net: net.load_state_dict(Tempered().state_dict()),
+        fused_step,
+        lambda net: net.dense.weight.data.neg_(),
+        lambda net: net.offset.numpy().__setitem__(0, 3),
+        lambda net: setattr(net, "scale", -1.0),
+        lambda net: setattr(net.steps[0], "negative_slope", -3),
+        lambda net: net.steps.append(nn.Tanh()),
+    ],
+)
+def test_it_follows_the_model_however_that_changes(edit):
+    net, x = Tempered(), torch.rand(8, 3)
+    certifier = BatchCertifier(net, x)
+    before = certifier(x).radius
+    edit(net)
+    assert not torch.equal(certifier(x).radius, before)
+    assert torch.equal(certifier(x).radius, certify(net, x).radius)
+
+
+def test_it_refuses_a_hook_that_is_added_later():
     net, x = nn.Sequential(nn.Linear(3, 2)), torch.rand(2, 3)
     certifier = BatchCertifier(net, x)
-    with pytest.raises(InputError, match="float64"):
-        certifier(x.double())
-    net.load_state_dict(nn.Sequential(nn.Linear(3, 2)).state_dict())
-    with pytest.raises(InputError, match="has changed"):
-        certifier(x)
-    certifier = BatchCertifier(net, x)
-    net.append(nn.ReLU())
-    with pytest.raises(InputError, match="has changed"):
-        certifier(x)
+    net[0].register_forward_hook(lambda module, given, result: -result)
+    for _ in range(2):
+        with pytest.raises(InputError, match="hook"):
+            certifier(x)

@@ -61,7 +61,8 @@ class _Forms:
         floor = max(_UNDERFLOW, precision.underflow) * (kind.roundings(layer, x) + 1)
         share = kind.relative_error(layer, x, precision)
         local = _sum((terms[0] * share, terms[1] * share), self.constant(floor, outputs))
-        peak = peak.maximum(terms[0] + local[0])
+        headroom = kind.headroom(layer, x) if precision.dtype else 1.0
+        peak = peak.maximum((terms[0] + local[0]) * headroom)
         return _Forms(_sum(size, local), _sum(error, local), peak, self.one)
 
 

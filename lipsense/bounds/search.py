@@ -11,6 +11,7 @@ Margins = Callable[[Tensor, Tensor], Tensor]  # rows [n], eps [n] -> lower bound
 _TOLERANCE = 1e-4
 _SHORT = 1 - 1e-6  # aim just short of a root, where the margin is still positive
 _FIRST = 2.0**-10
+_BRACKETING = 24  # tries that are enough to pass any radius, upwards or downwards
 
 
 def holds(margins: Tensor) -> Tensor:
@@ -23,13 +24,16 @@ def largest_radius(margins: Margins, start: Tensor, at_start: Tensor, steps: int
 
     A try is the first root of the rivals' secants through the last two tries, which is exact for a
     Lipschitz bound. Where secants stall it bisects. Only a try that holds counts, so the result is
-    sound however the margins bend. A sample that fails at `start` keeps that.
+    sound however the margins bend. A sample that fails at `start` keeps that. Each sample gets
+    `steps` tries once its radius lies between one that held and one that failed.
     """
     low, high = start, torch.where(holds(at_start), torch.inf, start)
     last, at_last, tried = start, at_start, (2 * start).where(start > 0, _FIRST)
     moves = [torch.full_like(start, torch.inf)] * 2
-    for step in range(steps):
-        alive = (high > low * (1 + _TOLERANCE)) & (low < MAX_BUDGET)
+    spent = torch.zeros_like(start)
+    for step in range(_BRACKETING + steps):
+        spent += (low > 0) & high.isfinite()
+        alive = (high > low * (1 + _TOLERANCE)) & (low < MAX_BUDGET) & (spent <= steps)
         if not len(rows := alive.nonzero()[:, 0]):
             break
         found = at_last.index_copy(0, rows, margins(rows, tried[rows]))

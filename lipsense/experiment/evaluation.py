@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lipsense import distributed
 from lipsense.attack import pgd
-from lipsense.certification import Certificate, OneCallCertifier
+from lipsense.certification import Certificate, ModelCertifier
 from lipsense.data import Split
 from lipsense.devices import clock, device_of
 from lipsense.distributed import progress_bar
@@ -98,7 +98,7 @@ def _outcomes(
         start = clock(test.x.device)
         with torch.no_grad(), torch.random.fork_rng():
             torch.manual_seed(effort["seed"])  # smoothing draws its noise from this seed
-            certifier = OneCallCertifier(model, test.x, threat, certifier=name, reasoning=method)
+            certifier = ModelCertifier(model, test.x, threat, certifier=name, reasoning=method)
             batch = certifier.prepare(test.x)
             batch.certificate(eps, search=False)  # what is timed leaves out the search
             seconds = clock(test.x.device) - start

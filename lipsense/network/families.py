@@ -65,6 +65,10 @@ class Average(LayerType):
     def terms(self, layer: Any, size: Tensor) -> Tensor:
         return layer(size).abs()
 
+    def headroom(self, layer: Any, x: Tensor) -> float:
+        """A window is summed before it is divided."""
+        return max(self.roundings(layer, x), abs(getattr(layer, "divisor_override", None) or 1))
+
     def interval(self, layer: Any, lower: Tensor, upper: Tensor) -> Box:
         ends, size = (self.run(layer, lower), self.run(layer, upper)), upper.maximum(-lower)
         # Sums need not keep one order, so rounding need not be monotone.

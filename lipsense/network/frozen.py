@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import inspect
 import math
 import re
 from collections.abc import Iterator
@@ -58,14 +59,28 @@ def copy_of(module: nn.Module) -> nn.Module:
                 return args[0].detach().clone()
             return func(*args, **kwargs or {})
 
-    with Detaching():
-        return copy.deepcopy(module).eval()
+    name, parts = type(module).__name__, module.modules()
+    libraries = {id(v): v for part in parts for v in vars(part).values() if inspect.ismodule(v)}
+    try:
+        with Detaching():
+            module = copy.deepcopy(module, libraries)
+    except TypeError as error:
+        raise InputError(f"cannot copy {name}: {error}") from None
+    module.eval()
+    if stuck := [place or name for place, part in module.named_modules() if part.training]:
+        raise InputError(f"cannot bound {name}: eval() leaves {stuck[0]} in train mode")
+    return module
+
+
+def _inherits(module: nn.Sequential, *methods: str) -> bool:
+    return all(getattr(type(module), name) is getattr(nn.Sequential, name) for name in methods)
 
 
 def _known_layers(module: nn.Module) -> list[nn.Module]:
     refuse_hooks(module)
     kind = parametrize.type_before_parametrizations(module)
-    if isinstance(module, nn.Sequential) and type(module).forward is nn.Sequential.forward:
+    if isinstance(module, nn.Sequential) and _inherits(module, "forward", "__iter__"):
+        module = module if _inherits(module, "train", "eval") else copy_of(module)
         return [layer for name in module._modules for layer in freeze_child(module, name)]
     if kind is nn.DataParallel:
         return list(freeze_child(module, "module"))

@@ -50,6 +50,14 @@ class Precision:
                 "cuDNN may convolve by FFT or Winograd, whose rounding has no useful bound; wrap "
                 "the module in lipsense.Classifier, or set torch.backends.cudnn.enabled = False"
             )
+        one_dnn = backends.mkldnn.is_available() and backends.mkldnn.enabled  # type: ignore[attr-defined]
+        nnpack = backends.nnpack.is_available() and torch._C._get_nnpack_enabled()
+        if not on_gpu and nn.Conv2d in kinds and torch.float32 in dtypes and nnpack and not one_dnn:
+            raise InputError(
+                "without oneDNN, NNPACK may convolve by FFT or Winograd, whose rounding has no "
+                "useful bound; wrap the module in lipsense.Classifier, or call "
+                "torch.backends.nnpack.set_flags(False)"
+            )
         products = [backends.cuda.matmul if on_gpu else backends.mkldnn.matmul]  # type: ignore[attr-defined]
         products += [backends.mkldnn.conv] * (not on_gpu and nn.Conv2d in kinds)  # type: ignore[attr-defined]
         modes = {each.fp32_precision for each in products} if torch.float32 in dtypes else set()

@@ -93,6 +93,10 @@ class LayerType:
         """For each output, the sum of its terms' magnitudes when |x| <= size."""
         raise self.lacks("bound on its rounding")
 
+    def headroom(self, layer: Any, x: Tensor) -> float:
+        """How many times its `terms` a value on the way to an output can be."""
+        return 1.0
+
     def relative_error(self, layer: Any, x: Tensor, precision: Precision) -> float:
         """A computed output is within this share of its `terms` of the exact one."""
         return precision.relative(self.roundings(layer, x), self.multiplies)
@@ -106,7 +110,8 @@ class LayerType:
             return None
         terms, share = self.terms(layer, size), self.relative_error(layer, size, precision)
         error = terms * share + roundings * precision.underflow
-        return error.where(terms + error < precision.limits.max, float("nan"))
+        peak = (terms + error) * self.headroom(layer, size)
+        return error.where(peak < precision.limits.max, float("nan"))
 
     def enclose(self, layer: Any, lower: Tensor, upper: Tensor, precision: Precision) -> Box:
         """`interval`, widened to hold what a user's module computes."""

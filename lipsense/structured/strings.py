@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from lipsense.certification import Certificate, OneCallCertifier
+from lipsense.certification import Certificate, ModelCertifier
 from lipsense.errors import InputError
 from lipsense.model import as_classifier
 from lipsense.reasoning.knowledge_base import MAX_LOGIT, KnowledgeBase
@@ -56,7 +56,7 @@ class StringReader(nn.Module):
         """
         check_budget(eps)
         images = self._images(x)
-        reader = OneCallCertifier(self.model, images, norm, certifier=certifier)
+        reader = ModelCertifier(self.model, images, norm, certifier=certifier)
         if reader.stages[0].confidence is not None:
             raise InputError("a string's certificate needs bounds that are proofs")
         batch = reader.prepare(images)

@@ -69,7 +69,7 @@ def test_a_full_disk_at_any_write_loses_nothing(folder, tmp_path, monkeypatch, c
     for fail_at in 1, 3, 4, 6, 8, 10, writes:
         with monkeypatch.context() as patch:
             counted(patch, os, "fsync", fail_at, OSError(errno.ENOSPC, "No space left on device"))
-            chunks = counted(patch, evaluation, "OneCallCertifier", None, None)
+            chunks = counted(patch, evaluation, "ModelCertifier", None, None)
             out = tmp_path / str(fail_at)
             assert "make room" in refused(capsys, cli.main, [*command, str(out)], code=1)
             cli.main([*command, str(out)])

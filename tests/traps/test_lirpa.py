@@ -116,3 +116,12 @@ def test_crown_refuses_a_network_that_would_take_hours():
     network = nn.Sequential(nn.Conv2d(3, 32, 3, 1, 1), *blocks, *pool, nn.Linear(32, 2))
     with pytest.raises(InputError, match="products a sample"):
         certify(Classifier(network), torch.rand(1, 3, 96, 96), eps=0.01, certifier="crown")
+
+
+@pytest.mark.parametrize("scale", [1e-12, 1e-6, 1e6, 1e12])
+def test_crown_finds_a_radius_of_any_magnitude(scale):
+    sizes = [(4, 8), (8, 2)]
+    first, last = (nn.Linear(*pair, bias=False) for pair in sizes)
+    net, x = nn.Sequential(first, nn.ReLU(), last).double(), torch.randn(4, 4).double()
+    plain, scaled = (certify(net, x * s, certifier="crown").radius for s in (1, scale))
+    assert (scaled / scale).tolist() == pytest.approx(plain.tolist(), rel=0.02)

@@ -44,7 +44,7 @@ class _Relaxed(LogitBounds):
 class _Lirpa(Certifier):
     method: str
     equal_slopes = False
-    search_steps = 12
+    search_steps = 10
 
     def set_up(self, example: Tensor) -> None:
         preprocessing, body = split_preprocessing(self.network)

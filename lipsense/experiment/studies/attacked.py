@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lipsense import layers, rules
 from lipsense.bounds.margins import probability_margins
-from lipsense.certification import OneCallCertifier, certify
+from lipsense.certification import ModelCertifier, certify
 from lipsense.data import Split
 from lipsense.errors import InputError, UnsoundCertificateError
 from lipsense.experiment.evaluation import evaluate, file_certificate
@@ -64,7 +64,7 @@ def _sensor(study: Study, name: str, eps: float, holds: Tensor, poison: float) -
 @torch.no_grad()
 def _defence(model: Classifier, test: Split, norm: str, eps: float) -> float:
     """The paper's measure: 1 plus the mean certified lead of the true class's probability."""
-    batch = OneCallCertifier(model, test.x, norm).prepare(test.x)
+    batch = ModelCertifier(model, test.x, norm).prepare(test.x)
     rows = torch.arange(len(test)).to(test.y)
     margins = batch.margins(rows, test.reach(eps, norm).to(batch.scores), None, test.y)
     return 1 + probability_margins(margins).amin(1).mean().item()

@@ -1,11 +1,14 @@
 """Turns an ordinary module, with its own `forward`, into a sequence of known layers."""
 
+import contextlib
+
 import torch
 from torch import Tensor, nn
 
 from lipsense.errors import InputError, UnknownLayerError
 from lipsense.layers import Smoothed
 from lipsense.network import freeze, refuse_hooks, run
+from lipsense.network.conversion.fingerprint import digest_of, fingerprint
 from lipsense.network.conversion.graph import UNTRACEABLE, Graph
 from lipsense.network.frozen import copy_of, located
 from lipsense.network.precision import ENDINGS, OWN, Precision
@@ -52,29 +55,52 @@ def _traced(module: nn.Module, x: Tensor) -> tuple[nn.Sequential, Graph]:
         with located(place):
             refuse_hooks(part)
     module, x = copy_of(module), x[:_CHECKED]
+    for part in module.modules():
+        if type(part) is nn.DataParallel:
+            part.device_ids = []  # it then calls its module directly
     like = next(module.parameters(), x)
     # An odd batch size keeps the batch apart from the other dimensions.
     x = torch.cat([x, torch.zeros(1, *x.shape[1:]).to(x)] * 3)[: max(len(x), 3) | 1].to(like.dtype)
-    generators = _random_state(x.device)
     try:
         with torch.autocast(x.device.type, enabled=False):
-            original, fewer = module(x.clone()), module(x[:2].clone())
-            graph = Graph(module, x)
-        network = freeze(nn.Sequential(*graph.between(graph.first, graph.last)))
-        scores = run(network, x)
-        scores = ENDINGS[graph.ending](scores) if graph.ending else scores
+            return _checked_trace(module, x)
     except torch.OutOfMemoryError:
         raise
     except UNTRACEABLE as error:
         raise InputError(f"cannot convert {name}: {str(error).partition(chr(10))[0]}") from None
+
+
+def _checked_trace(module: nn.Module, x: Tensor) -> tuple[nn.Sequential, Graph]:
+    """Tracing runs `forward` on stand-ins, so a module may do something else with real tensors."""
+    generators, buffers = _random_state(x.device), digest_of(list(module.buffers()))
+    original, real = fingerprint(module, x)
+    batches, fewer = [(x, real)], [module(x[:2].clone())]
+    with contextlib.suppress(*UNTRACEABLE):  # some modules cannot take a lone sample
+        alone, real = fingerprint(module, x[:1])
+        batches, fewer = [*batches, (x[:1], real)], [*fewer, alone.reshape(original[:1].shape)]
+    if buffers != digest_of(list(module.buffers())):
+        raise InputError("running it changes its buffers, even in eval mode")
+    graph = Graph(module, x)
+    faithful = all(fingerprint(graph.replay, batch)[1] == real for batch, real in batches)
+    network = freeze(nn.Sequential(*graph.as_layers()))
+    scores = run(network, x)
+    scores = ENDINGS[graph.ending](scores) if graph.ending else scores
+
     if not torch.equal(generators, _random_state(x.device)):
-        raise InputError(f"cannot convert {name}: it draws random numbers, even in eval mode")
-    tolerance = _TOLERANCE * original.abs().max()
-    if fewer.shape != original[:2].shape or (fewer - original[:2]).abs().max() > tolerance:
-        raise InputError(
-            f"cannot convert {name}: a sample's scores depend on the rest of its batch"
-        )
+        raise InputError("it draws random numbers, even in eval mode")
+    share = max(_TOLERANCE, *(8 * torch.finfo(d).eps for d in graph.dtypes if d.is_floating_point))
+    tolerance = share * original.abs().max()
+    for part in fewer:
+        expected = original[: len(part)]
+        if part.shape != expected.shape or (part - expected).abs().max() > tolerance:
+            raise InputError("a sample's scores depend on the rest of its batch")
     same_size = scores.numel() == original.numel()
     if not (same_size and ((scores.flatten() - original.flatten()).abs() <= tolerance).all()):
-        raise InputError(f"cannot convert {name}: its traced layers give other scores than it does")
+        raise InputError("its traced layers give other scores than it does")
+    if not faithful:
+        raise InputError(
+            "it runs other operations than its trace shows, as happens with autocast, `.data`, "
+            "a test of a tensor's type, `try`, or state that is kept between calls"
+        )
+    graph.refuse_batch_sizes()
     return network, graph

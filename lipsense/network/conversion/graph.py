@@ -1,12 +1,15 @@
 """Traces a module, and reads its graph as layers in a row, with sums and concatenations."""
 
 import contextlib
+import copy
 import functools
 import itertools
 import operator
 from collections.abc import Callable, Iterator
 from typing import Any
+from unittest import mock
 
+import torch
 from torch import Tensor, fx, nn
 from torch.nn.utils import parametrize
 
@@ -27,7 +30,7 @@ from lipsense.network.conversion.operations import (
 from lipsense.network.frozen import located
 from lipsense.network.registry import FUNCTIONS, REWRITES, TYPES, full_name
 
-UNTRACEABLE = AssertionError, LookupError, RuntimeError, TypeError, ValueError
+UNTRACEABLE = AssertionError, LookupError, NameError, RuntimeError, TypeError, ValueError
 _MOST_STEPS = 10_000  # paths that cross are read once for each way through them
 
 
@@ -52,6 +55,13 @@ class _Proxy(fx.Proxy):
     __isub__ = functools.partialmethod(_in_place, operator.isub)
     __imul__ = functools.partialmethod(_in_place, operator.imul)
     __itruediv__ = functools.partialmethod(_in_place, operator.itruediv)
+
+
+def _length(value: Any, built_in: Callable[[Any], int] = len) -> Any:
+    """`len`, which Python would not let a proxy answer with another proxy."""
+    if isinstance(value, _Proxy):
+        return value.tracer.create_proxy("call_function", built_in, (value,), {})
+    return built_in(value)
 
 
 class _Tracer(fx.Tracer):
@@ -90,7 +100,9 @@ class Graph(fx.Interpreter):
 
     def __init__(self, module: nn.Module, x: Tensor) -> None:
         root = _Root(module)
-        super().__init__(root, False, graph=_Tracer().trace(root))
+        with mock.patch("builtins.len", _length):
+            graph = _Tracer().trace(root)
+        super().__init__(root, False, graph=graph)
         self._steps = itertools.count()
         self.extra_traceback, self.live = False, set[fx.Node]()
         self._versions: dict[fx.Node, int] = {}
@@ -112,7 +124,39 @@ class Graph(fx.Interpreter):
                 if not self._harmless(node):
                     raise InputError(f"{self.called(node)} has a result that no layer reads")
                 self.live.remove(node)
+
+    def as_layers(self) -> list[nn.Module]:
         self._reuse_concatenations()
+        return self.between(self.first, self.last)
+
+    def replay(self, x: Tensor) -> Tensor:
+        """The trace on another batch, with the same refusals of changes in place."""
+        other = copy.copy(self)
+        other._versions = {}
+        return other.run(x)
+
+    def refuse_batch_sizes(self) -> None:
+        """Only a reshape may read the number of samples."""
+        sizes, counts = set[fx.Node](), set[fx.Node]()  # shapes that start with it, and the rest
+        for node in self.graph.nodes:
+            name, given, value = self.called(node), node.all_input_nodes, self.env[node]
+            counted = any(each in sizes | counts for each in given)
+            if node in self.live:
+                if counted and name not in RESHAPES:
+                    raise InputError(f"{name} makes a sample's scores depend on its batch's size")
+            elif self.inputs(node) and isinstance(value, torch.Size):
+                sizes.add(node)
+            elif self.inputs(node):
+                args, named = self.fetch_args_kwargs_from_env(node)
+                dim = named.get("dim", args[-1]) % args[0].ndim if name == "size" else None
+                if name in ("len", "numel") or dim == 0 or counted:
+                    counts.add(node)
+            elif name == "getitem" and given == [node.args[0]] and given[0] in sizes:
+                dims = range(len(self.env[given[0]]))[node.args[1]]
+                if dims == 0 or (isinstance(dims, range) and 0 in dims):
+                    (sizes if isinstance(dims, range) and dims[0] == 0 else counts).add(node)
+            elif counted:
+                counts.add(node)
 
     def _reuse_concatenations(self) -> None:
         """Reads cat(a, b, c) as cat(cat(a, b), c) where that exists, so dense blocks are chains."""

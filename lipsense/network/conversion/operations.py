@@ -14,7 +14,7 @@ RESHAPES = {"flatten", "reshape", "squeeze", "unflatten", "unsqueeze", "view"}
 COPIES = {"clone", "detach", "to", "type_as"}  # taken where they keep the dtype
 JOINS = {"cat", "concat", "concatenate"}
 ARITHMETIC = {"add": "+", "sub": "-", "mul": "*", "div": "/", "truediv": "/"}
-SHAPES = {"dim", "getattr", "numel", "size"}  # these read no value
+SHAPES = {"dim", "getattr", "len", "numel", "size"}  # these read no value
 SOFTMAXES = {"softmax": "softmax", "Softmax": "softmax"}
 SOFTMAXES |= {"log_softmax": "log_softmax", "LogSoftmax": "log_softmax"}
 

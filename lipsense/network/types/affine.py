@@ -9,6 +9,7 @@ from lipsense.errors import InputError
 from lipsense.layers import Affine
 from lipsense.network import block_patterns, blocks
 from lipsense.network.gain import Gain, largest
+from lipsense.network.precision import Precision
 from lipsense.network.registry import Box, LayerType, Site, function, rewrites
 
 
@@ -31,12 +32,32 @@ class AffineType(LayerType):
     def terms(self, layer: Affine, size: Tensor) -> Tensor:
         return (size.movedim(1, -1) * layer.scale.abs() + _shift_terms(layer)).movedim(-1, 1)
 
+    def headroom(self, layer: Affine, x: Tensor) -> float:
+        """A normalisation subtracts its mean before it scales."""
+        return 1.0 if layer.shift_terms is None else max(1.0, 1 / _smallest(layer.scale))
+
+    def relative_error(self, layer: Affine, x: Tensor, precision: Precision) -> float:
+        """A scale, or the divisor that it stands for, must not underflow or overflow."""
+        if precision.dtype:
+            extreme = max(largest(layer.scale), 1 / _smallest(layer.scale))
+            if extreme * precision.underflow > 1:
+                raise InputError(
+                    f"cannot bound scaling by a factor of {extreme:.3g} in {precision.dtype}; "
+                    "wrap the module in lipsense.Classifier"
+                )
+        return super().relative_error(layer, x, precision)
+
     def lirpa(self, layer: Affine, site: Site) -> list[nn.Module]:
         x = site.x
         scale, shift = (values.double().expand(x.shape[1]) for values in (layer.scale, layer.shift))
         block = blocks.channel_map(block_patterns.identity(x) * scale, shift, x)
         block.bias_magnitude = _shift_terms(layer).double().expand(x.shape[1])
         return [block]
+
+
+def _smallest(scale: Tensor) -> float:
+    """The least magnitude, other than 0."""
+    return scale.abs().where(scale != 0, torch.inf).min().item()
 
 
 def _shift_terms(layer: Affine) -> Tensor:

@@ -3,7 +3,6 @@
 import math
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from lipsense import layers
@@ -16,7 +15,6 @@ from lipsense.network.registry import Box, LayerType, Site, function, rewrites
 from lipsense.specification import ROUNDOFF
 
 _UNDERFLOW = 1e-11  # the rounding of this much covers what float32 squares lose near 0
-_HEADROOM = 2.0**80  # while this times x fits in float32, so does any sum of squares
 
 
 class L2Pool2d(LayerType):
@@ -38,6 +36,9 @@ class L2Pool2d(LayerType):
 
     def terms(self, layer: layers.L2Pool2d, size: Tensor) -> Tensor:
         return layer(size) + _UNDERFLOW
+
+    def headroom(self, layer: layers.L2Pool2d, x: Tensor) -> float:
+        return 2.0**80  # while this times a value fits in float32, so does any sum of squares
 
     def relative_error(self, layer: layers.L2Pool2d, x: Tensor, precision: Precision) -> float:
         if precision.dtype == "float16":
@@ -73,15 +74,15 @@ class Centering2d(LayerType):
     def terms(self, layer: nn.Module, size: Tensor) -> Tensor:
         return size + size.mean((2, 3), keepdim=True)
 
+    def headroom(self, layer: nn.Module, x: Tensor) -> float:
+        return x.shape[2] * x.shape[3]
+
 
 @function("lp_pool2d")
 def l2_pool(norm_type: float, *sizes: Any, **named: Any) -> nn.Module:
-    """Squares overflow long before values do. An exact scaling up and back shows that to the
-    certifiers, which prove nothing where a value could overflow."""
     if norm_type != 2:
         raise InputError(f"cannot bound LPPool2d with the power {norm_type}, only 2")
-    there, back = (layers.Affine(torch.tensor(_HEADROOM**sign)) for sign in (1, -1))
-    return nn.Sequential(there, back, layers.L2Pool2d(*sizes, **named))
+    return layers.L2Pool2d(*sizes, **named)
 
 
 @rewrites(nn.LPPool2d)
