@@ -40,21 +40,24 @@ class Certificate(certification.Certificate):
     max_psr_db: Tensor
 
 
-Engines = dict[Threat, Certifier]  # one network's certifier for each ball that holds the threat
+BallCertifiers = dict[Threat, Certifier]  # one network's, for each of `enclosing_balls`
 
 
-def _engines(name: str, model: Classifier, signal: Tensor, threat: Threat) -> Engines:
+def _ball_certifiers(
+    name: str, model: Classifier, signal: Tensor, threat: Threat
+) -> BallCertifiers:
+    """Check one network, and build its certifier `name` for each ball."""
     if model.domain is not None:
         raise InputError("a receiver's networks must not declare an input domain")
     model.check_inputs(signal)
     model.check_weights()
     example, found = signal.new_zeros(1, *signal.shape[1:]), {}
     certification.check_logits(model, example)
-    for ball in threat.covers:
-        found[ball] = engine = create(name, model.network, example, ball, model.precision)
-        if engine.confidence is not None:
+    for ball in threat.enclosing_balls:
+        found[ball] = certifier = create(name, model.network, example, ball, model.precision)
+        if certifier.confidence is not None:
             raise InputError("an ensemble's certificate needs bounds that are proofs")
-        if isinstance(engine, Interval):  # a box gains nothing from a second ball
+        if isinstance(certifier, Interval):  # a box gains nothing from a second ball
             break
     return found
 
@@ -74,7 +77,7 @@ class ReceiverCertifier:
     name: str
     threat: Threat
     noise: str
-    engines: list[Engines]  # of the experts, and then of a bounded detector
+    certifiers: list[BallCertifiers]  # of the experts, and then of a bounded detector
 
     @classmethod
     @torch.no_grad()
@@ -84,36 +87,41 @@ class ReceiverCertifier:
         """For signals with the shape, dtype and device of `signal`."""
         if noise not in NOISES:
             raise InputError(f"noise must be 'received' or 'ball', got {noise!r}")
-        engines = [_engines(name, model, signal, threat) for model in _bounded(receiver)]
-        return cls(receiver, name, threat, noise, engines)
+        certifiers = [_ball_certifiers(name, model, signal, threat) for model in _bounded(receiver)]
+        return cls(receiver, name, threat, noise, certifiers)
 
     def expert(self, index: int) -> "ReceiverCertifier":
-        return replace(self, receiver=self.receiver.expert(index), engines=[self.engines[index]])
+        """For one expert alone, sharing its certifiers."""
+        return replace(
+            self, receiver=self.receiver.expert(index), certifiers=[self.certifiers[index]]
+        )
 
     def uniform(self) -> "ReceiverCertifier":
-        experts = self.engines[: len(self.receiver.members)]
-        return replace(self, receiver=self.receiver.uniform(), engines=experts)
+        """For the experts with equal weights and no detector."""
+        experts = self.certifiers[: len(self.receiver.members)]
+        return replace(self, receiver=self.receiver.uniform(), certifiers=experts)
 
     def radii(self, reception: Reception, psr_db: Power) -> dict[Threat, Tensor]:
         """The radius of each ball around the centre."""
         found = {}
         for ball, noise in self._noise_radii(reception).items():
-            radius = ball.reach(psr_db, reception) + noise
+            radius = ball.equalised_budget(psr_db, reception) + noise
             # Adding the jamming in float32 can round the sum out of the exact ball.
-            found[ball] = radius + 2.0**-20 * (radius + ball.size(self.centre(reception)))
+            found[ball] = radius + 2.0**-20 * (radius + ball.least_budget(self.centre(reception)))
         return found
 
     def centre(self, reception: Reception) -> Tensor:
+        """The signal around which the certificate's balls lie."""
         return reception.received if self.noise == "received" else reception.sent
 
     def covered(self, reception: Reception) -> Tensor:
         """The samples whose noise is one that the certificate allows for."""
         noise = reception.received.double() - self.centre(reception)
-        inside = [ball.size(noise) <= r for ball, r in self._noise_radii(reception).items()]
+        inside = [ball.least_budget(noise) <= r for ball, r in self._noise_radii(reception).items()]
         return torch.stack(inside).all(0)
 
     def _noise_radii(self, reception: Reception) -> dict[Threat, Tensor]:
-        balls, symbols = self.threat.covers, symbol_count(reception.sent)
+        balls, symbols = self.threat.enclosing_balls, symbol_count(reception.sent)
         deviation = reception.deviation
         if self.noise == "received":
             deviation = torch.zeros_like(deviation)
@@ -136,16 +144,15 @@ class PreparedReceiver:
         logits = functools.cache(lambda model: model.logits(centre))
         scores = receiver.decide(centre, lambda model: model.decide(logits(model)))
         self.prediction, self.classes = scores.argmax(1), scores.shape[1]
-        self.sane = scores.isfinite().all(1) & certifier.covered(reception)
+        self.certifiable = scores.isfinite().all(1) & certifier.covered(reception)
         self.prepared = {
-            model: {ball: (e, e.prepare(centre, logits(model))) for ball, e in engines.items()}
-            for model, engines in zip(self.bounded, certifier.engines, strict=True)
+            model: {ball: (e, e.prepare(centre, logits(model))) for ball, e in certifiers.items()}
+            for model, certifiers in zip(self.bounded, certifier.certifiers, strict=True)
         }
-        engines = [engine for pairs in self.prepared.values() for engine, _ in pairs.values()]
-        self.batch_size = min(engine.batch_size for engine in engines)
+        self.batch_size = min(c.batch_size for each in certifier.certifiers for c in each.values())
 
     @torch.no_grad()
-    def evidence(self, classes: Tensor, psr_db: Power) -> tuple[Tensor, Tensor]:
+    def margin_bounds(self, classes: Tensor, psr_db: Power) -> tuple[Tensor, Tensor]:
         """Lower bounds on each expert's margins for `classes`, [batch, experts, rivals], and on
         the differences of the detector's scores, [batch, experts, experts]."""
         radii, experts = self.certifier.radii(self.reception, psr_db), self.receiver.members
@@ -166,11 +173,14 @@ class PreparedReceiver:
         return margins, gaps
 
     def holds(self, psr_db: Power) -> Tensor:
-        margins, gaps = self.evidence(self.prediction, psr_db)
+        """[batch]: whether the prediction is proven against every jammer of `psr_db`."""
+        margins, gaps = self.margin_bounds(self.prediction, psr_db)
         receiver = self.receiver
         leads = probability_margins(margins * margins.new_tensor(receiver.sharpness)[:, None])
         weights = weight_bounds(gaps * receiver.focus)
-        return self.sane & holds(vote_margins(leads, weights, receiver.reserve, receiver.share))
+        return self.certifiable & holds(
+            vote_margins(leads, weights, receiver.reserve, receiver.share)
+        )
 
     def proven(self, psr_db: float) -> Tensor:
         """`psr_db` for the samples that are certified at it, and -inf for the others."""

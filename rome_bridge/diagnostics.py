@@ -32,8 +32,8 @@ def diagnose(
     sent, planes = reception.sent, []
     certifier = ReceiverCertifier.build(receiver.uniform(), sent, "crown", ENERGY, "ball")
     radius = certifier.radii(reception, psr_db)[ENERGY]
-    for engines, sharpness in zip(certifier.engines, receiver.sharpness, strict=True):
-        engine = engines[ENERGY]
+    for certifiers, sharpness in zip(certifier.certifiers, receiver.sharpness, strict=True):
+        engine = certifiers[ENERGY]
         assert isinstance(engine, Crown)
         found = map(engine.relaxation.planes, sent.split(1), radius.split(1))
         joined = [torch.cat([slopes, offsets[..., None]], 3) for slopes, offsets in found]

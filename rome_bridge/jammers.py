@@ -81,7 +81,7 @@ class Fgsm:
 
     def __call__(self, reception: Reception, labels: Tensor, psr_db: Power) -> Tensor:
         signs = _gradient(lambda y: log_odds_of_error(self.victim(y), labels), reception.received)
-        reach = self.threat.reach(psr_db, reception)
+        reach = self.threat.equalised_budget(psr_db, reception)
         return reception.received + _at_full_power(self.threat, signs.sign(), reach)
 
 
@@ -114,7 +114,7 @@ class Pgd:
         def loss(signal: Tensor) -> Tensor:
             return log_odds_of_error(self.victim(signal), labels)
 
-        reach = self.threat.reach(psr_db, reception)
+        reach = self.threat.equalised_budget(psr_db, reception)
         return ascend(loss, reception.received, self.threat, reach, self.steps)
 
 

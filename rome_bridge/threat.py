@@ -1,4 +1,4 @@
-"""What a jammer of a given power can send, and how far noise reaches."""
+"""The jammer's energy and peak limits as budgets, and the size of the channel's noise."""
 
 import math
 from dataclasses import dataclass
@@ -30,7 +30,7 @@ class Threat(threat.Threat):
     def is_box(self) -> bool:
         return False  # a peak limit joins the two parts of each symbol
 
-    def unit_radius(self, symbols: int) -> float:
+    def budget_at_0_db(self, symbols: int) -> float:
         """The budget at a PSR of 0 dB, for a signal of unit power."""
         raise NotImplementedError
 
@@ -39,20 +39,20 @@ class Threat(threat.Threat):
         raise NotImplementedError
 
     @property
-    def covers(self) -> tuple["Threat", ...]:
+    def enclosing_balls(self) -> tuple["Threat", ...]:
         """Threats whose `norm` balls, over real values, hold this one at the same power."""
         return (self,)
 
     def budget(self, psr_db: Power, reception: Reception) -> Tensor:
         """Float64 [batch]: the largest length that the jammer transmits."""
-        radius = self.unit_radius(symbol_count(reception.sent)) * reception.power.sqrt()
+        radius = self.budget_at_0_db(symbol_count(reception.sent)) * reception.power.sqrt()
         return amplitude(psr_db, reception.sent) * radius
 
-    def reach(self, psr_db: Power, reception: Reception) -> Tensor:
-        """The same after equalisation."""
+    def equalised_budget(self, psr_db: Power, reception: Reception) -> Tensor:
+        """`budget` as it arrives after the receiver has divided by the signal's channel."""
         return self.budget(psr_db, reception) * reception.coupling.abs()
 
-    def size(self, delta: Tensor) -> Tensor:
+    def least_budget(self, delta: Tensor) -> Tensor:
         """Float64 [batch]: the least budget that allows each `delta`."""
         return self.lengths(delta.double()).flatten(1).amax(1)
 
@@ -60,7 +60,7 @@ class Threat(threat.Threat):
 class _Energy(Threat):
     """The mean power over the symbols is limited."""
 
-    def unit_radius(self, symbols: int) -> float:
+    def budget_at_0_db(self, symbols: int) -> float:
         return math.sqrt(symbols)
 
     def noise_radius(self, symbols: int, risk: float) -> float:
@@ -73,14 +73,14 @@ class _Peak(Threat):
     def lengths(self, delta: Tensor) -> Tensor:
         return as_symbols(delta).abs().repeat_interleave(2, 1).view(delta.shape)
 
-    def unit_radius(self, symbols: int) -> float:
+    def budget_at_0_db(self, symbols: int) -> float:
         return 1.0
 
     def noise_radius(self, symbols: int, risk: float) -> float:
         return math.sqrt(-math.log(-math.expm1(math.log1p(-risk) / symbols)))
 
     @property
-    def covers(self) -> tuple[Threat, ...]:
+    def enclosing_balls(self) -> tuple[Threat, ...]:
         return self, ENERGY
 
 

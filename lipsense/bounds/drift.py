@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from lipsense.bounds.scaling import scaling_error
 from lipsense.network import CHUNK, run
-from lipsense.network.gain import SPARE
+from lipsense.network.lipschitz import SPARE
 from lipsense.network.precision import OWN, Precision
 from lipsense.network.registry import type_of
 

@@ -5,7 +5,7 @@ import itertools
 from torch import Tensor, nn
 
 from lipsense.layers import Affine
-from lipsense.network.gain import SPARE, largest
+from lipsense.network.lipschitz import SPARE, largest
 from lipsense.network.precision import Precision
 from lipsense.network.registry import type_of
 

@@ -12,7 +12,7 @@ from lipsense.errors import InputError
 from lipsense.layers import Regions, Smoothed
 from lipsense.network import blocks
 from lipsense.network.frozen import freeze_child, run, run_exported, run_surrogate
-from lipsense.network.gain import Gain, largest
+from lipsense.network.lipschitz import LipschitzBound, largest
 from lipsense.network.registry import Box, LayerType, Site, settings_of
 from lipsense.specification import ROUNDOFF
 
@@ -26,8 +26,8 @@ class Selection(LayerType):
     def run(self, layer: Any, x: Tensor) -> Tensor:
         return layer(x)
 
-    def gain(self, layer: Any, x: Tensor, outputs: int) -> Gain:
-        return Gain.uniform(1, outputs)
+    def gain(self, layer: Any, x: Tensor, outputs: int) -> LipschitzBound:
+        return LipschitzBound.uniform(1, outputs)
 
     def interval(self, layer: Any, lower: Tensor, upper: Tensor) -> Box:
         return layer(lower), layer(upper)
@@ -43,7 +43,7 @@ class Rearrangement(Selection):
         return [blocks.rearrangement(functools.partial(self.run, layer), site.x)]
 
 
-def copying_gain(layer: Callable[[Tensor], Tensor], x: Tensor, outputs: int) -> Gain:
+def copying_gain(layer: Callable[[Tensor], Tensor], x: Tensor, outputs: int) -> LipschitzBound:
     """For a linear layer whose weights share one sign, such as an average or an upsampling.
 
     A tensor of ones gives its row sums and, backwards, its column sums.
@@ -53,13 +53,13 @@ def copying_gain(layer: Callable[[Tensor], Tensor], x: Tensor, outputs: int) -> 
         row_sums = layer(ones)
         column_sums = torch.autograd.grad(row_sums.sum(), ones)[0]
     l2 = math.sqrt(largest(row_sums) * largest(column_sums))
-    return Gain(largest(row_sums), l2, min(l2, largest(row_sums)), outputs)
+    return LipschitzBound(largest(row_sums), l2, min(l2, largest(row_sums)), outputs)
 
 
 class Average(LayerType):
     """Each output is a mean of inputs."""
 
-    def gain(self, layer: Any, x: Tensor, outputs: int) -> Gain:
+    def gain(self, layer: Any, x: Tensor, outputs: int) -> LipschitzBound:
         return copying_gain(layer, x, outputs)
 
     def terms(self, layer: Any, size: Tensor) -> Tensor:
@@ -100,8 +100,8 @@ class Activation(LayerType):
         """Every x at which f' changes sign, to float64's precision."""
         raise self.lacks("interval rule")
 
-    def gain(self, layer: Any, x: Tensor, outputs: int) -> Gain:
-        return Gain.uniform(self.slope(layer), outputs, self.offset(layer))
+    def gain(self, layer: Any, x: Tensor, outputs: int) -> LipschitzBound:
+        return LipschitzBound.uniform(self.slope(layer), outputs, self.offset(layer))
 
     def roundings(self, layer: Any, x: Tensor) -> float:
         return self.accuracy

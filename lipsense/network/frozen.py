@@ -16,7 +16,7 @@ from torch.nn.utils.weight_norm import WeightNorm
 
 from lipsense.errors import InputError, UnknownLayerError
 from lipsense.layers import Pad, Regions
-from lipsense.network.gain import Gain
+from lipsense.network.lipschitz import LipschitzBound
 from lipsense.network.precision import OWN, Precision
 from lipsense.network.registry import REWRITES, TYPES, Box, full_name, type_of
 from lipsense.network.spectral import numbered, patch_norm
@@ -160,9 +160,9 @@ def propagate(
 
 
 @torch.no_grad()
-def gains_along(network: nn.Sequential, example: Tensor) -> list[Gain]:
+def gains_along(network: nn.Sequential, example: Tensor) -> list[LipschitzBound]:
     """Each layer's gain. Padding before a convolution is counted in the convolution's."""
-    gains: list[Gain] = []
+    gains: list[LipschitzBound] = []
     x, numbers = example[:1], None
     for layer in network:
         y = type_of(layer).run(layer, x)

@@ -50,7 +50,7 @@ class Precision:
                 "cuDNN may convolve by FFT or Winograd, whose rounding has no useful bound; wrap "
                 "the module in lipsense.Classifier, or set torch.backends.cudnn.enabled = False"
             )
-        one_dnn = backends.mkldnn.is_available() and backends.mkldnn.enabled  # type: ignore[attr-defined]
+        one_dnn = backends.mkldnn.is_available() and backends.mkldnn.enabled
         nnpack = backends.nnpack.is_available() and torch._C._get_nnpack_enabled()
         if not on_gpu and nn.Conv2d in kinds and torch.float32 in dtypes and nnpack and not one_dnn:
             raise InputError(

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, TypeVar
 from torch import Tensor, nn
 
 from lipsense.errors import InputError, UnknownLayerError
-from lipsense.network.gain import Gain
+from lipsense.network.lipschitz import LipschitzBound
 from lipsense.network.precision import Precision
 
 Box = tuple[Tensor, Tensor]
@@ -70,7 +70,7 @@ class LayerType:
         """`run`, in standard torch operators alone."""
         return self.run(layer, x)
 
-    def gain(self, layer: Any, x: Tensor, outputs: int) -> Gain:
+    def gain(self, layer: Any, x: Tensor, outputs: int) -> LipschitzBound:
         """The Lipschitz constants on inputs shaped like x."""
         raise self.lacks("proven Lipschitz constant")
 

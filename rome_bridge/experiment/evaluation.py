@@ -31,7 +31,10 @@ class Trial:
 
     def white_box(self, receiver: Ensemble, psr_db: float, open_: Tensor, proven: Tensor) -> Tensor:
         """The samples among `open_` that survive PGD on the whole receiver."""
-        signal, reach = self.reception.received, self.threat.reach(psr_db, self.reception)
+        signal, reach = (
+            self.reception.received,
+            self.threat.equalised_budget(psr_db, self.reception),
+        )
 
         def attack(rows: Tensor, **less: int) -> Tensor:
             labels, effort = self.labels[rows], self.effort | less

@@ -43,8 +43,8 @@ def balance(
     how = Ensemble(experts, detector), reception.received, certifier, context.threat
     prepared = PreparedReceiver(ReceiverCertifier.build(*how), reception)
     powers = [-math.inf, *GRID[::2]]
-    evidence = (prepared.evidence(labels, psr_db) for psr_db in powers)
-    margins, gaps = map(torch.cat, zip(*evidence, strict=True))
+    bounds = (prepared.margin_bounds(labels, psr_db) for psr_db in powers)
+    margins, gaps = map(torch.cat, zip(*bounds, strict=True))
     weights = weight_bounds(gaps * focus)
     scaled = margins * margins.new_tensor(units)[:, None]
     leads = {factor: probability_margins(scaled * factor) for factor in _SHARPENINGS}

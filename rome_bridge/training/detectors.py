@@ -46,7 +46,7 @@ def train_detector(
             lambda signal: receiver_loss(receiver, signal, labels, drawn),
             reception.received,
             threat,
-            threat.reach(psr_db, reception),
+            threat.equalised_budget(psr_db, reception),
             preset.agent_steps,
         )
         detector.train()

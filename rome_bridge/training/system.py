@@ -36,7 +36,7 @@ def sensor_backend(
     name: str, sensors: int, psr_db: float, shape: tuple[int, ...], threat: Threat, preset: Preset
 ) -> backends.Backend:
     """A sensing backend for signals of unit power, whose budget is the jammer's at `psr_db`."""
-    eps = 10 ** (psr_db / 20) * threat.unit_radius(math.prod(shape) // 2)
+    eps = 10 ** (psr_db / 20) * threat.budget_at_0_db(math.prod(shape) // 2)
     task = backends.Task(shape, sensors, threat.norm, eps, preset.sensors, None, 0, math.sqrt(0.5))
     return backends.create(name, task)
 

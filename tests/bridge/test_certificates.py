@@ -62,7 +62,7 @@ def broken(receiver, reception, cert, threat):
     rows = cert.max_psr_db.isfinite()
     assert rows.sum() >= 5
     ball = threat_named(threat)
-    reach = ball.reach(cert.max_psr_db[rows], reception[rows])
+    reach = ball.equalised_budget(cert.max_psr_db[rows], reception[rows])
     signal, labels = reception.received[rows], cert.prediction[rows]
     return search(receiver, signal, labels, ball, reach, steps=20, restarts=3)[1].any()
 
@@ -108,10 +108,10 @@ def test_the_attack_catches_a_certificate_that_holds_the_detector_still(monkeypa
     cert = certify(receiver, reception, -10)
     assert_close(cert.radius, reception.received[:, 0].double(), rtol=2e-3, atol=0)
     assert not broken(receiver, reception, cert, "energy")
-    honest = certification.PreparedReceiver.evidence
+    honest = certification.PreparedReceiver.margin_bounds
     monkeypatch.setattr(
         certification.PreparedReceiver,
-        "evidence",
+        "margin_bounds",
         lambda self, y, psr_db: (honest(self, y, psr_db)[0], honest(self, y, -math.inf)[1]),
     )
     assert broken(receiver, reception, certify(receiver, reception, -10), "energy")

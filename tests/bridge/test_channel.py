@@ -91,7 +91,7 @@ def test_jammers_spend_their_budget_and_no_more(name, threat):
 @pytest.mark.parametrize("threat", [ENERGY, PEAK], ids=["energy", "peak"])
 def test_the_noise_ball_is_left_as_often_as_it_says(threat):
     noise = Channel("awgn", 0)(torch.zeros(100_000, 12)).received
-    outside = threat.size(noise) > threat.noise_radius(6, 0.02)
+    outside = threat.least_budget(noise) > threat.noise_radius(6, 0.02)
     assert outside.double().mean() == pytest.approx(0.02, rel=0.1)
 
 

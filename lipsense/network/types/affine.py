@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from lipsense.errors import InputError
 from lipsense.layers import Affine
 from lipsense.network import block_patterns, blocks
-from lipsense.network.gain import Gain, largest
+from lipsense.network.lipschitz import LipschitzBound, largest
 from lipsense.network.precision import Precision
 from lipsense.network.registry import Box, LayerType, Site, function, rewrites
 
@@ -19,8 +19,8 @@ class AffineType(LayerType):
     def build(self, arguments: dict[str, Any], tensors: dict[str, Tensor]) -> nn.Module:
         return Affine(**{name: torch.empty(tensor.shape) for name, tensor in tensors.items()})
 
-    def gain(self, layer: Affine, x: Tensor, outputs: int) -> Gain:
-        return Gain.uniform(largest(layer.scale), outputs, largest(_shift_terms(layer)))
+    def gain(self, layer: Affine, x: Tensor, outputs: int) -> LipschitzBound:
+        return LipschitzBound.uniform(largest(layer.scale), outputs, largest(_shift_terms(layer)))
 
     def interval(self, layer: Affine, lower: Tensor, upper: Tensor) -> Box:
         ends = self.run(layer, lower), self.run(layer, upper)

@@ -10,7 +10,7 @@ from lipsense import layers
 from lipsense.network import blocks
 from lipsense.network.families import Branching
 from lipsense.network.frozen import freeze_child, gains_along, propagate
-from lipsense.network.gain import SPARE, Gain
+from lipsense.network.lipschitz import SPARE, LipschitzBound
 from lipsense.network.precision import Precision
 from lipsense.network.registry import Box, Site
 
@@ -33,10 +33,10 @@ class Residual(Branching):
     def paths(self, layer: layers.Residual, x: Tensor) -> list[tuple[nn.Sequential, Tensor]]:
         return [(layer.branch, x), (layer.shortcut, x)]
 
-    def gain(self, layer: layers.Residual, x: Tensor, outputs: int) -> Gain:
+    def gain(self, layer: layers.Residual, x: Tensor, outputs: int) -> LipschitzBound:
         columns = zip(*(_path_gain(*path) for path in self.paths(layer, x)), strict=True)
         linf, l2, l2_to_linf = (sum(column) * SPARE for column in columns)
-        return Gain(linf, l2, l2_to_linf, outputs)
+        return LipschitzBound(linf, l2, l2_to_linf, outputs)
 
     def roundings(self, layer: layers.Residual, x: Tensor) -> float:
         return 1
@@ -63,9 +63,9 @@ class Concat(Branching):
     def paths(self, layer: layers.Concat, x: Tensor) -> list[tuple[nn.Sequential, Tensor]]:
         return [(network, x) for network in layer.networks]  # type: ignore[misc]
 
-    def gain(self, layer: layers.Concat, x: Tensor, outputs: int) -> Gain:
+    def gain(self, layer: layers.Concat, x: Tensor, outputs: int) -> LipschitzBound:
         linf, l2, l2_to_linf = zip(*(_path_gain(*p) for p in self.paths(layer, x)), strict=True)
-        return Gain(max(linf), math.hypot(*l2) * SPARE, max(l2_to_linf), outputs)
+        return LipschitzBound(max(linf), math.hypot(*l2) * SPARE, max(l2_to_linf), outputs)
 
     def roundings(self, layer: layers.Concat, x: Tensor) -> float:
         return 0

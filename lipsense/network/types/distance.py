@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from lipsense.errors import InputError
 from lipsense.layers import LinfDistance, SortNetLayer
-from lipsense.network.gain import Gain, largest
+from lipsense.network.lipschitz import LipschitzBound, largest
 from lipsense.network.precision import Precision
 from lipsense.network.registry import Box, LayerType
 
@@ -35,11 +35,11 @@ class Distance(LayerType):
     def export(self, layer: LinfDistance, x: Tensor) -> Tensor:
         return torch.cdist(x.to(layer.weight.dtype), layer.weight, math.inf) + layer.bias
 
-    def gain(self, layer: LinfDistance, x: Tensor, outputs: int) -> Gain:
+    def gain(self, layer: LinfDistance, x: Tensor, outputs: int) -> LipschitzBound:
         if layer.weight.dtype.itemsize < 4:
             raise InputError(f"{type(layer).__name__} in {layer.weight.dtype} is too coarse")
         offset = largest(layer.weight) + largest(layer.bias)
-        return Gain(1, math.sqrt(outputs), 1, outputs, offset)
+        return LipschitzBound(1, math.sqrt(outputs), 1, outputs, offset)
 
     def interval(self, layer: LinfDistance, lower: Tensor, upper: Tensor) -> Box:
         return layer.interval(lower, upper)

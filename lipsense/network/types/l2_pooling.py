@@ -9,7 +9,7 @@ from lipsense import layers
 from lipsense.errors import InputError
 from lipsense.network import blocks
 from lipsense.network.families import Average, copying_gain
-from lipsense.network.gain import SPARE, Gain
+from lipsense.network.lipschitz import SPARE, LipschitzBound
 from lipsense.network.precision import Precision
 from lipsense.network.registry import Box, LayerType, Site, function, rewrites
 from lipsense.specification import ROUNDOFF
@@ -20,11 +20,11 @@ _UNDERFLOW = 1e-11  # the rounding of this much covers what float32 squares lose
 class L2Pool2d(LayerType):
     module, settings = layers.L2Pool2d, ("kernel_size", "stride", "ceil_mode")
 
-    def gain(self, layer: layers.L2Pool2d, x: Tensor, outputs: int) -> Gain:
+    def gain(self, layer: layers.L2Pool2d, x: Tensor, outputs: int) -> LipschitzBound:
         """By the triangle inequality, an output moves by at most the pool of the change."""
         linf = math.sqrt(math.prod(layer.window(x))) * SPARE
         l2 = linf * copying_gain(layer.average, x, outputs).l2
-        return Gain(linf, l2, min(linf, l2), outputs, _UNDERFLOW)
+        return LipschitzBound(linf, l2, min(linf, l2), outputs, _UNDERFLOW)
 
     def interval(self, layer: layers.L2Pool2d, lower: Tensor, upper: Tensor) -> Box:
         nearest, farthest = lower.maximum(-upper).clamp_min(0), upper.maximum(-lower).double()
@@ -59,8 +59,8 @@ class ScaledGlobalAvgPool2d(Average):
 class Centering2d(LayerType):
     module = layers.Centering2d
 
-    def gain(self, layer: nn.Module, x: Tensor, outputs: int) -> Gain:
-        return Gain(2, 1, 1, outputs, terms=Gain.uniform(2, outputs))
+    def gain(self, layer: nn.Module, x: Tensor, outputs: int) -> LipschitzBound:
+        return LipschitzBound(2, 1, 1, outputs, terms=LipschitzBound.uniform(2, outputs))
 
     def interval(self, layer: nn.Module, lower: Tensor, upper: Tensor) -> Box:
         centre, reach = (lower.double() + upper) / 2, (upper.double() - lower) / 2

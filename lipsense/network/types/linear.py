@@ -12,13 +12,13 @@ from lipsense import layers
 from lipsense.errors import InputError
 from lipsense.layers.linear import filled
 from lipsense.network import blocks
-from lipsense.network.gain import Gain, largest
+from lipsense.network.lipschitz import LipschitzBound, largest
 from lipsense.network.registry import Box, LayerType, Site, function, pair, rewrites, settings_of
 from lipsense.network.spectral import convolution_norm, padding_copies, spectral_norm
 from lipsense.specification import ROUNDOFF
 
 Weighted = nn.Linear | nn.Conv2d
-_GAINS: dict[bytes, Gain] = {}
+_GAINS: dict[bytes, LipschitzBound] = {}
 _MOST_GAINS = 4096
 
 
@@ -65,7 +65,7 @@ class _Weighted(LayerType):
         reach = self.apply(layer, reach, weight.abs(), rounding * bias.abs() + 1e-300)
         return centre - reach, centre.add_(reach)
 
-    def gain(self, layer: Weighted, x: Tensor, outputs: int) -> Gain:
+    def gain(self, layer: Weighted, x: Tensor, outputs: int) -> LipschitzBound:
         """Eigenvalues cost more than a forward pass, so gains are kept. The key is the weights'
         content, and never their identity, so no way of changing them can leave a stale one."""
         forms = [(name, tensor.shape, tensor.dtype) for name, tensor in layer.named_parameters()]
@@ -78,14 +78,14 @@ class _Weighted(LayerType):
             found = _GAINS[key] = self._measure(layer, x, outputs)
         return found
 
-    def _measure(self, layer: Weighted, x: Tensor, outputs: int) -> Gain:
+    def _measure(self, layer: Weighted, x: Tensor, outputs: int) -> LipschitzBound:
         rows, (l2, column_sum, copies) = layer.weight.double().flatten(1), self.l2_norms(layer, x)
         top, row_sum = max(largest(rows), 1e-300), largest(rows.abs().sum(1))
         row_l2 = top * largest((rows / top).norm(dim=1)) * math.sqrt(copies)
-        positive = Gain(
+        positive = LipschitzBound(
             row_sum, math.sqrt(row_sum) * math.sqrt(column_sum * copies), row_l2, outputs
         )
-        return Gain(row_sum, l2, min(l2, row_l2), outputs, largest(layer.bias), positive)
+        return LipschitzBound(row_sum, l2, min(l2, row_l2), outputs, largest(layer.bias), positive)
 
 
 class Linear(_Weighted):

@@ -10,7 +10,7 @@ from lipsense import layers
 from lipsense.errors import InputError
 from lipsense.network import blocks
 from lipsense.network.families import Rearrangement, copying_gain
-from lipsense.network.gain import Gain
+from lipsense.network.lipschitz import LipschitzBound
 from lipsense.network.registry import Box, Site, function, rewrites
 
 # Torch finds a source pixel by multiplying with 1 / factor. Past 40, or for a fraction, rounding
@@ -38,7 +38,7 @@ class Pad(Rearrangement):
     def interval(self, layer: layers.Pad, lower: Tensor, upper: Tensor) -> Box:
         return self.run(layer, lower), self.run(layer, upper)
 
-    def gain(self, layer: layers.Pad, x: Tensor, outputs: int) -> Gain:
+    def gain(self, layer: layers.Pad, x: Tensor, outputs: int) -> LipschitzBound:
         copies = copying_gain(layers.Pad(layer.padding, layer.mode), x, outputs)
         return replace(copies, offset=abs(layer.value))
 
@@ -70,7 +70,7 @@ class Upsample(Rearrangement):
         _check_factors([new / old for new, old in zip(y.shape[2:], x.shape[2:], strict=True)])
         return y
 
-    def gain(self, layer: nn.Upsample, x: Tensor, outputs: int) -> Gain:
+    def gain(self, layer: nn.Upsample, x: Tensor, outputs: int) -> LipschitzBound:
         return copying_gain(layer, x, outputs)
 
 

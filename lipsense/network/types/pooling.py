@@ -9,7 +9,7 @@ from lipsense import layers
 from lipsense.errors import InputError
 from lipsense.network import block_patterns, blocks
 from lipsense.network.families import Average, Selection
-from lipsense.network.gain import SPARE, Gain
+from lipsense.network.lipschitz import SPARE, LipschitzBound
 from lipsense.network.registry import Site, function, pair
 
 
@@ -22,11 +22,11 @@ class MaxPool2d(Selection):
             raise InputError("cannot bound a MaxPool2d that returns its indices")
         return layer
 
-    def gain(self, layer: nn.MaxPool2d, x: Tensor, outputs: int) -> Gain:
+    def gain(self, layer: nn.MaxPool2d, x: Tensor, outputs: int) -> LipschitzBound:
         """One pixel may be the maximum of every window that it is in."""
         axes = zip(*map(pair, (layer.kernel_size, layer.stride, layer.dilation)), strict=True)
         windows = (min(size, -(-((size - 1) * gap + 1) // stride)) for size, stride, gap in axes)
-        return Gain(1, math.sqrt(math.prod(windows)), 1, outputs)
+        return LipschitzBound(1, math.sqrt(math.prod(windows)), 1, outputs)
 
     def lirpa(self, layer: nn.MaxPool2d, site: Site) -> list[nn.Module]:
         if (x := site.x).ndim != 4:
@@ -43,12 +43,12 @@ class AdaptiveMaxPool2d(Selection):
             raise InputError("cannot bound an AdaptiveMaxPool2d that returns its indices")
         return layer
 
-    def gain(self, layer: nn.AdaptiveMaxPool2d, x: Tensor, outputs: int) -> Gain:
+    def gain(self, layer: nn.AdaptiveMaxPool2d, x: Tensor, outputs: int) -> LipschitzBound:
         """Of m windows over n pixels, pixel i is in those from floor(i m / n) to before
         ceil((i + 1) m / n)."""
         axes = zip(x.shape[-2:], layer(x).shape[-2:], strict=True)
         windows = (max(-(-(i + 1) * m // n) - i * m // n for i in range(n)) for n, m in axes)
-        return Gain(1, math.sqrt(math.prod(windows)), 1, outputs)
+        return LipschitzBound(1, math.sqrt(math.prod(windows)), 1, outputs)
 
 
 class AvgPool2d(Average):
@@ -84,9 +84,9 @@ class AdaptiveAvgPool2d(Average):
 class Summaries(Average):
     module, settings = layers.Summaries, ("size",)
 
-    def gain(self, layer: layers.Summaries, x: Tensor, outputs: int) -> Gain:
+    def gain(self, layer: layers.Summaries, x: Tensor, outputs: int) -> LipschitzBound:
         """A pixel is in one square and four blocks of each of the three pools."""
-        return Gain(1, math.sqrt(15) * SPARE, 1, outputs)
+        return LipschitzBound(1, math.sqrt(15) * SPARE, 1, outputs)
 
     def roundings(self, layer: layers.Summaries, x: Tensor) -> float:
         return layer.size**2 + 8

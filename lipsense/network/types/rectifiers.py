@@ -8,7 +8,7 @@ from lipsense.errors import InputError
 from lipsense.network import blocks
 from lipsense.network.block_patterns import identity, two_relus
 from lipsense.network.families import Activation, Selection
-from lipsense.network.gain import largest
+from lipsense.network.lipschitz import largest
 from lipsense.network.registry import Box, Site, function, rewrites
 
 _LEAK = 0.1

@@ -15,7 +15,7 @@ def largest(tensor: Tensor | None) -> float:
 
 
 @dataclass(frozen=True)
-class Gain:
+class LipschitzBound:
     """Proven Lipschitz constants between norms, for a layer with `outputs` values a sample.
 
     Each output is a sum of terms whose magnitudes add up to at most linf * max|x| + `offset`.
@@ -27,10 +27,10 @@ class Gain:
     l2_to_linf: float
     outputs: int
     offset: float = 0.0
-    terms: "Gain | None" = None
+    terms: "LipschitzBound | None" = None
 
     @classmethod
-    def uniform(cls, slope: float, outputs: int, offset: float = 0.0) -> "Gain":
+    def uniform(cls, slope: float, outputs: int, offset: float = 0.0) -> "LipschitzBound":
         """For a layer whose outputs each depend on one input of their own."""
         return cls(slope, slope, slope, outputs, offset)
 
