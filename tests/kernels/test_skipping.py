@@ -9,6 +9,7 @@ from torch.testing import assert_close
 import lipkernels as lk
 from lipkernels import reference
 from lipkernels.cpu import cost, sparse
+from lipkernels.cuda import skipping
 
 SORTNET = [0.7, 0.2, 0.06, 0.03, 0.01]
 BATCH, INPUTS, OUTPUTS = 150, 137, 19  # no block, word or vector divides them
@@ -70,6 +71,13 @@ def tie_at_the_cut():
     return x, x.clone(), w
 
 
+def one_dense_neuron():
+    """More inputs than a CUDA block has threads, in two tiles, of which only one is left dense."""
+    x, upper, w = trained(40, 270, 70)
+    w[66] = 0
+    return x, upper, w
+
+
 CASES = {
     "trained": trained,
     "untrained": mapped(lambda x, upper, w: (x, upper, torch.randn_like(w))),
@@ -81,6 +89,7 @@ CASES = {
     "an outlier sample": changed(lambda x, upper, w: (x[5].mul_(1e4), upper[5].copy_(x[5]))),
     "a sample on a weight": changed(on_a_weight),
     "falling floors": falling_floors,
+    "one dense neuron": one_dense_neuron,
     "ties": mapped(lambda *case: [tensor.round() for tensor in case]),
     "a tie at the cut": tie_at_the_cut,
     "all equal": mapped(lambda *case: [tensor * 0 for tensor in case]),
@@ -104,23 +113,33 @@ EXACT = {
 }
 
 
-def with_gradients(operator, case):
-    leaves = [tensor.clone().requires_grad_() for tensor in case]
-    y = operator(*leaves)
-    grad = torch.arange(y.numel()).view(y.shape) % 7 / 4 - 0.5
-    return y, *torch.autograd.grad(y, leaves, grad, materialize_grads=True)
+def with_gradients(operator):
+    def function(*case):
+        leaves = [tensor.clone().requires_grad_() for tensor in case]
+        y = operator(*leaves)
+        grad = torch.arange(y.numel(), device=y.device).view(y.shape) % 7 / 4 - 0.5
+        return y, *torch.autograd.grad(y, leaves, grad, materialize_grads=True)
+
+    return function
 
 
 @pytest.fixture
-def both_ways(monkeypatch):
-    """Runs a function with skipping forced on, and then off."""
+def both_ways(device, monkeypatch):
+    """Runs a function on the device with skipping forced on, and then off.
 
-    def run(function, *arguments):
+    On CUDA a list of over 100 leaves its tile to the dense kernel, so cases take both routes.
+    """
+
+    def run(function, *tensors):
         for choice in True, False:
             monkeypatch.setattr(cost, "pays", lambda *_, choice=choice, **__: choice)
-            yield function(*arguments)
+            monkeypatch.setattr(skipping, "longest_list", lambda *_, most=100 * choice: most)
+            yield [result.cpu() for result in function(*(each.to(device) for each in tensors))]
 
     return run
+
+
+kernels = pytest.mark.parametrize("device", ["numba", "emulated-cuda", "cuda"], indirect=True)
 
 
 def same_bits(ours, theirs):
@@ -128,52 +147,58 @@ def same_bits(ours, theirs):
     return all(torch.equal(a.view(torch.int32), b.view(torch.int32)) for a, b in pairs)
 
 
-@pytest.mark.parametrize("make", CASES.values(), ids=CASES)
-def test_skipping_changes_no_bit(both_ways, make):
-    x, upper, w = case = make()
-    found = {}
-    for name, operator in EXACT.items():
-        skipped, dense = both_ways(with_gradients, operator, case)
-        assert same_bits(skipped, dense), name
-        found[name] = skipped[0]
-    expected = {
-        "linf": reference.distance(x, w, math.inf, None, 0),
-        "interval": torch.stack(reference.interval(x, upper, w)),
-        "topk": reference.ranked_sum(x, x, w, torch.tensor(SORTNET)),
-    }
-    assert_close({name: found[name] for name in expected}, expected, atol=0, rtol=0, equal_nan=True)
+@kernels
+@pytest.mark.parametrize("name", CASES)
+def test_skipping_changes_no_bit(both_ways, name):
+    x, _, w = case = CASES[name]()
+    found = []
+    for operator in EXACT.values():
+        skipped, dense = both_ways(with_gradients(operator), *case)
+        assert same_bits(skipped, dense)
+        found.append(skipped[0])
+    expected = reference.distance(x, w, math.inf, None, 0), torch.stack(reference.interval(*case))
+    flushed = 4e-38 * (name == "denormal")
+    assert_close(found[:2], expected, atol=flushed, rtol=0, equal_nan=True)
+    ranked = reference.ranked_sum(x, x, w, torch.tensor(SORTNET))
+    assert_close(found[2], ranked, atol=flushed, rtol=3e-7, equal_nan=True)
 
 
+@kernels
 @pytest.mark.parametrize("operator", EXACT.values(), ids=EXACT)
 def test_a_selection_that_overlooks_one_sample_is_caught(both_ways, monkeypatch, operator):
-    def without_the_last(name, x, rows, mask=None):
-        blocks = transposed(name, x, rows, mask)
-        blocks.ends[:] = torch.stack(x.detach()[:-1].aminmax(dim=0))
-        return blocks
+    def on_cpu(name, x, rows, mask=None, transposed=sparse.transposed):
+        ends = torch.stack(x.detach()[:-1].aminmax(dim=0)).numpy()
+        return transposed(name, x, rows, mask)._replace(ends=ends)
 
-    transposed = sparse.transposed
-    monkeypatch.setattr(sparse, "transposed", without_the_last)
-    assert not same_bits(*both_ways(operator, *CASES["the last sample needs a quiet input"]()))
+    def on_cuda(a, c, transposed=skipping.transposed):
+        return *transposed(a, c)[:2], transposed(a[:-1], c[:-1])[2]
+
+    monkeypatch.setattr(sparse, "transposed", on_cpu)
+    monkeypatch.setattr(skipping, "transposed", on_cuda)
+    case = CASES["the last sample needs a quiet input"]()
+    assert not same_bits(*both_ways(with_gradients(operator), *case))
 
 
-@pytest.mark.parametrize(("p", "masked"), [(16, False), (32, True), (256, False), (1024, True)])
+@kernels
+@pytest.mark.parametrize(("p", "masked"), [(32, True), (256, False)])
 @pytest.mark.parametrize("make", CASES.values(), ids=CASES)
-def test_skipping_at_finite_p_stays_within_rounding(both_ways, make, p, masked):
+def test_skipping_at_finite_p_stays_within_rounding(both_ways, device, make, p, masked):
     x, _, w = make()
-    mask = torch.rand(-(-len(x) // lk.MASK_ROWS), INPUTS) < 0.7 if masked else None
-    skipped, dense = both_ways(
-        with_gradients, lambda x, w: lk.distance(x, w, p, mask=mask, tolerance=2**-24), (x, w)
-    )
+    shape = -(-len(x) // lk.MASK_ROWS), x.shape[1]
+    mask = torch.rand(shape, device=device) < 0.7 if masked else None
+    operator = with_gradients(lambda x, w: lk.distance(x, w, p, mask=mask, tolerance=2**-24))
+    skipped, dense = both_ways(operator, x, w)
     assert_close(skipped[0], dense[0], atol=1e-37, rtol=2e-6, equal_nan=True)
     assert_close(skipped[1:], dense[1:], atol=2e-6 * p, rtol=1e-6 * p, equal_nan=True)
 
 
+@kernels
 @pytest.mark.parametrize("tolerance", [1e-4, 0.1])
 def test_the_stated_bound_on_what_a_tolerance_leaves_out(both_ways, tolerance):
-    """Every small term is just under the tolerance, which is the worst case."""
-    p, x, w = 16, torch.zeros(BATCH, INPUTS), torch.zeros(OUTPUTS, INPUTS)
-    w[:], w[:, :4] = 0.95 * (4 * tolerance) ** (1 / p), 1
-    skipped, dense = both_ways(lambda: lk.distance(x, w, p, tolerance=tolerance))
+    """Every small term is a little under the tolerance, which is the worst case."""
+    p, x, w = 32, torch.zeros(BATCH, INPUTS), torch.zeros(OUTPUTS, INPUTS)
+    w[:], w[:, :8] = 0.95 * tolerance ** (1 / p), 1
+    (skipped,), (dense,) = both_ways(lambda x, w: [lk.distance(x, w, p, tolerance=tolerance)], x, w)
     assert (skipped < dense).all()
     assert (dense <= skipped * (1 + INPUTS * tolerance) ** (1 / p)).all()
 

@@ -5,12 +5,16 @@ import math
 import torch
 from torch import Tensor
 
-from lipkernels.cuda import runtime
+from lipkernels.cuda import runtime, skipping
 from lipkernels.cuda.runtime import THREADS, Program
 
 
+def _levels(p: float) -> int:
+    return 0 if math.isinf(p) else int(math.log2(p))
+
+
 def distance_program(p: float) -> Program:
-    return Program("distance.cu", 4, ("LEVELS", 0 if math.isinf(p) else int(math.log2(p))))
+    return Program("distance.cu", 4, ("LEVELS", _levels(p)))
 
 
 def ranked_program(k: int) -> Program:
@@ -22,13 +26,29 @@ def groups_program(size: int) -> Program:
     return Program("groups.cu", 1, ("SIZE", size))
 
 
-def _over_pairs(program: Program, name: str, x: Tensor, w: Tensor, *args: Tensor | None) -> None:
-    runtime.launch(program, name, program.tiles(len(x), len(w)), *args, len(x), *w.shape)
+def _over_pairs(
+    program: Program,
+    name: str,
+    inputs: tuple[Tensor, ...],
+    w: Tensor,
+    *args: Tensor | None,
+    instructions: int,
+    ratio: float | None = None,
+) -> None:
+    """Run the kernel that skips pairs if it may pay, and the dense one on the tiles that are left."""
+    x, todo = inputs[0], None
+    sizes = len(x), *w.shape
+    if most := skipping.longest_list(x, w, instructions, 1 if ratio is None else ratio):
+        todo, ratios = skipping.flags(x, len(w)), [] if ratio is None else [x.new_full((1,), ratio)]
+        given = *skipping.transposed(x, inputs[-1]), *ratios, w, *args
+        runtime.launch(program, "sparse_" + name, len(w), *given, todo, *sizes, most)
+    runtime.launch(program, name, program.tiles(len(x), len(w)), *inputs, w, *args, todo, *sizes)
 
 
 def distance(x: Tensor, w: Tensor, p: float, mask: Tensor | None, tolerance: float) -> Tensor:
-    y = x.new_empty(len(x), len(w))
-    _over_pairs(distance_program(p), "distance", x, w, x, w, mask, y)
+    y, cost = x.new_empty(len(x), len(w)), 2 if math.isinf(p) else 4 + _levels(p)
+    ratio = tolerance ** (1 / p)  # 1 at p = infinity
+    _over_pairs(distance_program(p), "distance", (x,), w, mask, y, instructions=cost, ratio=ratio)
     return y
 
 
@@ -44,34 +64,53 @@ def distance_backward(
     tolerance: float,
 ) -> tuple[Tensor, Tensor]:
     program, dx, dw = distance_program(p), torch.empty_like(x), torch.empty_like(w)
+    ratio, cost, todo_x, todo_w = tolerance ** (1 / p), 4 + 3 * _levels(p) // 2, None, None
+    most = skipping.longest_list(x, w, cost, ratio)
+    turned = (scale.T.contiguous(), grad.T.contiguous()) if need_w or most else ()
+    if most:
+        samples, _, ends = skipping.transposed(x, x)
+        cuts = ratio / turned[0].amax(1)
+        cuts += turned[1].sum(1) * 0  # a gradient that is not finite keeps every input
+        given, sizes = (samples, ends, w, *turned, cuts, mask), (len(x), *w.shape)
+        if need_x:
+            todo_x, neurons = (
+                skipping.flags(x, x.shape[1]),
+                skipping.longest_list(x, w, cost, ratio, len(w)),
+            )
+            runtime.launch(
+                program, "sparse_gradient", x.shape[1], *given, dx, todo_x, *sizes, neurons, 1
+            )
+        if need_w:
+            todo_w = skipping.flags(x, len(w))
+            runtime.launch(
+                program, "sparse_gradient", len(w), *given, dw.zero_(), todo_w, *sizes, most, 0
+            )
     if need_x:
-        blocks = program.tiles(*x.shape)
-        runtime.launch(
-            program, "gradient", blocks, x, w, scale, grad, mask, dx, *x.shape, len(w), 1
-        )
+        arguments = x, w, scale, grad, mask, dx, todo_x, *x.shape, len(w), 1
+        runtime.launch(program, "gradient", program.tiles(*x.shape), *arguments)
     if need_w:
-        scale, grad, blocks = scale.T.contiguous(), grad.T.contiguous(), program.tiles(*w.shape)
-        runtime.launch(
-            program, "gradient", blocks, w, x, scale, grad, mask, dw, *w.shape, len(x), 0
-        )
+        arguments = w, x, *turned, mask, dw, todo_w, *w.shape, len(x), 0
+        runtime.launch(program, "gradient", program.tiles(*w.shape), *arguments)
     return dx, dw
 
 
 def interval(lower: Tensor, upper: Tensor, w: Tensor) -> tuple[Tensor, Tensor]:
     low, high = lower.new_empty(len(lower), len(w)), lower.new_empty(len(lower), len(w))
-    _over_pairs(distance_program(math.inf), "interval", lower, w, lower, upper, w, low, high)
+    _over_pairs(
+        distance_program(math.inf), "interval", (lower, upper), w, low, high, instructions=3
+    )
     return low, high
 
 
 def ranked_sum(a: Tensor, c: Tensor, w: Tensor, coefficients: Tensor) -> Tensor:
-    y = a.new_empty(len(a), len(w))
-    _over_pairs(ranked_program(len(coefficients)), "ranked_sum", a, w, a, c, w, coefficients, y)
+    y, k = a.new_empty(len(a), len(w)), len(coefficients)
+    _over_pairs(ranked_program(k), "ranked_sum", (a, c), w, coefficients, y, instructions=5 + k)
     return y
 
 
 def ranking(a: Tensor, c: Tensor, w: Tensor, k: int) -> Tensor:
     index = a.new_empty(k, len(a), len(w), dtype=torch.int32)
-    _over_pairs(ranked_program(k), "ranking", a, w, a, c, w, index)
+    _over_pairs(ranked_program(k), "ranking", (a, c), w, index, instructions=4 + 3 * k)
     return index
 
 

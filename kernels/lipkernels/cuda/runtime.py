@@ -16,6 +16,7 @@ from torch import Tensor
 
 THREADS = 16  # a block is THREADS x THREADS
 OPTIONS = ("--std=c++17",)
+_HEADERS = "tile.cuh", "skip.cuh"
 
 
 @dataclass(frozen=True)
@@ -28,10 +29,10 @@ class Program:
 
     @property
     def source(self) -> str:
-        # The header is pasted in, because CuPy's cache would not notice a change to an include.
+        # The headers are pasted in, because CuPy's cache would not notice a change to an include.
         folder = importlib.resources.files(__package__)
         name, value = self.constant
-        parts = ((folder / file).read_text("utf-8") for file in ("tile.cuh", self.file))
+        parts = ((folder / file).read_text("utf-8") for file in (*_HEADERS, self.file))
         return "\n".join([f"constexpr int EACH = {self.each}, {name} = {value};", *parts])
 
     def tiles(self, rows: int, columns: int) -> int:

@@ -35,6 +35,10 @@ struct Place {
         top = blockIdx.x / across * SIDE;
         left = blockIdx.x % across * SIDE;
     }
+    // Whether the kernel that skips pairs has left none of this tile to do. See skip.cuh.
+    __device__ bool done(const unsigned char* todo, bool by_rows = false) const {
+        return todo && !todo[(by_rows ? top : left) / SIDE];
+    }
     __device__ int row(int r) const { return top + threadIdx.y * EACH + r; }
     __device__ int column(int c) const { return left + threadIdx.x * EACH + c; }
     __device__ bool inside(int r, int c) const { return row(r) < rows && column(c) < columns; }
