@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lipkernels.cpu import tile as t
 from lipkernels.cpu.panels import Array, inline, kernel, launch
-from lipkernels.cpu.tile import BLOCK, LANES, ROWS, WIDTH
+from lipkernels.cpu.tile import BLOCK, LANES, LINE, ROWS, WIDTH
 from lipkernels.reference import MASK_ROWS
 
 HUGE = 1e30  # under it no difference overflows, and no reciprocal is denormal
@@ -29,6 +29,9 @@ def _strip(x: Array, first: int, i: int, block: Array, lows: Array, highs: Array
     last = min(first + BLOCK, len(x))
     low, high, nan = t.full(np.inf), t.full(-np.inf), t.full(0.0)
     for b in range(first, last, ROWS):
+        for row in range(b, b + ROWS):
+            for column in range(i + LANES, i + 2 * LANES, LINE):
+                t.prefetch(x, row, column)
         value = t.load(x, min(b, len(x) - ROWS), i)
         low, high = t.if_less(value, low, value, low), t.if_less(high, value, value, high)
         nan = t.larger(nan, t.magnitude(value))

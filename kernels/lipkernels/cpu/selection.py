@@ -10,7 +10,7 @@ import numpy as np
 from lipkernels.cpu import tile as t
 from lipkernels.cpu.machine import lowest_bit
 from lipkernels.cpu.panels import Array, inline
-from lipkernels.cpu.tile import BLOCK, WORD
+from lipkernels.cpu.tile import BLOCK, LINE, WORD
 
 _ZERO = np.float32(0)
 SPARE = 8  # entries past a list's end that `select` may write
@@ -19,6 +19,13 @@ SPARE = 8  # entries past a list's end that `select` may write
 def padded(inputs: int) -> int:
     """The length of a row of reaches. Past the inputs it must hold negative numbers."""
     return -(-inputs // BLOCK) * BLOCK + max(BLOCK, WORD)
+
+
+@inline
+def prefetch_weights(w: Array, j: int, first: int, last: int) -> None:
+    """Weights are read once, between bursts of other work, which the processor does not foresee."""
+    for i in range(first, last, LINE):
+        t.prefetch(w, j, i)
 
 
 @inline

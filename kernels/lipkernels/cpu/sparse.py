@@ -67,8 +67,10 @@ def _stack_gaps(a: Array, c: Array, kept: Array, weights: Array, stack: Array) -
         terms.push_pair(stack, _gap(a, c, kept[n], weights[n]), two)
 
 
-@leaf
-def _norm(x: Array, kept: Array, weights: Array, levels: int, masked: bool, reach: float) -> Any:
+@inline
+def _any_norm(
+    x: Array, kept: Array, weights: Array, levels: int, masked: bool, reach: float
+) -> Any:
     """In units of the largest reach, or of each sample's largest gap where those underflow."""
     unit, total = t.full(reach), t.full(0.0)
     for again in range(levels > 6, 2):
@@ -83,6 +85,13 @@ def _norm(x: Array, kept: Array, weights: Array, levels: int, masked: bool, reac
         if t.all_less(t.full(terms.LEAST_TOTAL), total):
             break
     return t.if_less(unit, t.full(TINY), unit, unit * terms.root(total, levels))
+
+
+@leaf
+def _norm(x: Array, kept: Array, weights: Array, levels: int, masked: bool, reach: float) -> Any:
+    if masked:  # as a constant, the flag costs nothing in the inner loops
+        return _any_norm(x, kept, weights, levels, True, reach)
+    return _any_norm(x, kept, weights, levels, False, reach)
 
 
 @inline
@@ -144,6 +153,8 @@ def _sweep(job: Any, data: Any, neurons: Any, scratch: Any, first: int, last: in
         for j in range(first, last):
             span, cut, reached = spans[j], cuts[j], False
             stale = not block or span[0] < 0
+            if not block:
+                selection.prefetch_weights(w, j + 1, 0, inputs)
             while True:
                 if stale:
                     for end in range(0 if reached else ends):

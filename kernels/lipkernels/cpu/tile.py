@@ -23,6 +23,7 @@ WIDTH = 16 if _AVX512 else 8  # floats in one vector
 ROWS = 4
 LANES = 32 if _AVX512 else 8  # three live tiles must fit the register file
 BLOCK = ROWS * LANES  # a tile can also hold one run of this many values
+LINE = 16  # floats in a cache line
 WORD = 64  # comparisons in one word of bits
 
 _PER_ROW = LANES // WIDTH
@@ -307,20 +308,41 @@ def spread_maxima(_: Any, tile: Any, groups: Any) -> Any:
 
 
 @intrinsic
-def total(_: Any, tile: Any) -> Any:
-    """The sum of a tile's values, in a fixed order."""
+def put_sum(_: Any, a: Any, r: Any, tile: Any) -> Any:
+    """a[r] = the sum of the tile's vectors, in a fixed order. `a` has WIDTH columns."""
 
-    def generate(_context: Any, b: Any, _signature: Any, args: Any) -> Any:
-        vectors = _split(b, args[0])
+    def emit(b: Any, m: _Matrix, vectors: list[Any]) -> None:
         while len(vectors) > 1:
             vectors = list(map(b.fadd, vectors[::2], vectors[1::2]))
-        (vector,), stride = vectors, WIDTH
+        b.store(vectors[0], m.vector(0, 0), align=4)
+
+    return types.void(a, types.intp, tile), _writer(emit)
+
+
+@intrinsic
+def row_sum(_: Any, a: Any, r: Any) -> Any:
+    """The sum of a[r], in a fixed order. `a` has WIDTH columns."""
+
+    def generate(context: Any, b: Any, signature: Any, args: Any) -> Any:
+        vector = b.load(_Matrix(context, b, signature.args[0], *args).vector(0, 0), align=4)
+        stride = WIDTH
         while stride := stride // 2:
             order = _INTS([lane ^ stride for lane in range(WIDTH)])
             vector = b.fadd(vector, b.shuffle_vector(vector, vector, order))
         return b.extract_element(vector, _I32(0))
 
-    return types.float32(_tile), generate
+    return types.float32(a, types.intp), generate
+
+
+@intrinsic
+def prefetch(_: Any, a: Any, r: Any, c: Any) -> Any:
+    """Start to load a[r, c], which need not exist, into the second-level cache."""
+
+    def generate(context: Any, b: Any, signature: Any, args: Any) -> None:
+        address = _Matrix(context, b, signature.args[0], *args).scalar(0, 0)
+        _call(b, "llvm.prefetch.p0", ir.VoidType(), address, _I32(0), _I32(2), _I32(1))
+
+    return types.void(a, types.intp, types.intp), generate
 
 
 @intrinsic

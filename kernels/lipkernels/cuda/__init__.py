@@ -35,7 +35,7 @@ def _over_pairs(
     instructions: int,
     ratio: float | None = None,
 ) -> None:
-    """Run the kernel that skips pairs if it may pay, and the dense one on the tiles that are left."""
+    """Run the kernel that skips pairs if it may pay, then the dense one on the tiles it left."""
     x, todo = inputs[0], None
     sizes = len(x), *w.shape
     if most := skipping.longest_list(x, w, instructions, 1 if ratio is None else ratio):
