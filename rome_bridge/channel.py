@@ -14,7 +14,7 @@ from torch import Tensor
 from lipsense.errors import InputError
 from lipsense.threat import per_sample
 
-_UNIT_SCALE = 0.5, 4.0  # measured powers that unit power with noise and jamming can explain
+_UNIT_SCALE = 0.5, 1.5  # the median powers at which a recording passes for one of unit power
 
 
 def as_symbols(signal: Tensor) -> Tensor:

@@ -1,5 +1,8 @@
 """A certifier that users keep between batches."""
 
+from types import SimpleNamespace
+
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -62,6 +65,53 @@ def test_it_follows_the_model_however_that_changes(edit):
     edit(net)
     assert not torch.equal(certifier(x).radius, before)
     assert torch.equal(certifier(x).radius, certify(net, x).radius)
+
+
+SHIFT = {"deep": [0.0]}
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda net, patch: patch.setitem(SHIFT, "deep", [1.0]),
+        lambda net, patch: patch.setattr(type(net), "shared", 1.0),
+        lambda net, patch: patch.setattr(net.config, "shift", 1.0),
+        lambda net, patch: patch.setattr(net.plain[0], "max_val", 0.1),
+        lambda net, patch: net.config.array.fill(1),
+        lambda net, patch: net.config.pair[0].fill_(1),
+    ],
+)
+def test_it_follows_whatever_forward_can_read(edit, monkeypatch):
+    class Configured(nn.Module):
+        shared = 0.0
+
+        def __init__(self):
+            super().__init__()
+            self.dense, self.plain = nn.Linear(3, 2), [nn.Hardtanh()]
+            self.config = SimpleNamespace(shift=0.0, array=np.zeros(3, "f"), pair=(torch.zeros(3),))
+
+        def forward(self, x):
+            config = self.config
+            x = self.plain[0](x) - (SHIFT["deep"][0] + self.shared + config.shift)
+            return self.dense(x - (torch.from_numpy(config.array) + config.pair[0]))
+
+    net, x = Configured(), torch.rand(8, 3)
+    certifier = BatchCertifier(net, x)
+    before = certifier(x).radius
+    edit(net, monkeypatch)
+    assert not torch.equal(certifier(x).radius, before)
+    assert torch.equal(certifier(x).radius, certify(net, x).radius)
+
+
+def test_it_follows_the_precision_of_products():
+    net, x = nn.Sequential(nn.Linear(3, 2)), torch.rand(8, 3)
+    certifier, matmul = BatchCertifier(net, x), torch.backends.mkldnn.matmul
+    before, usual = certifier(x).radius, matmul.fp32_precision
+    matmul.fp32_precision = "bf16"
+    try:
+        assert (certifier(x).radius < before).all()
+    finally:
+        matmul.fp32_precision = usual
 
 
 def test_it_refuses_a_hook_that_is_added_later():

@@ -18,7 +18,7 @@ from lipsense.errors import InputError
 from lipsense.io.metadata import DataLayout
 
 LONGEST_SIDE = 64  # of the default size
-_TEST_NAMES = ("test", "testing", "val", "valid", "validation")
+_TEST_NAMES = ("test", "testing", "val", "valid", "validation", "dev", "eval")
 _UNREADABLE = (".heic", ".heif", ".svg", ".dcm")  # images, so skipping them would lose samples
 _RUN_INDEXES = ("results.json", "figures.json")
 _RUN_FOLDERS = ("certificates", "unfinished", "stages")
@@ -163,6 +163,19 @@ def _labelled(folder: Path, is_training: bool) -> tuple[list[Path], list[str]]:
     return files, labels
 
 
+def _refuse_unnamed_splits(root: Path, train: Path | None, folders: Sequence[Path]) -> None:
+    """Folders such as training_set/ and test_set/ would be taken for classes, or left out."""
+    for first in [train] if train else [each for each in folders if "train" in each.name.lower()]:
+        classes = {each.name for each in _folders(first)}
+        for other in (each for each in folders if each != first):
+            is_split = train or any(word in other.name.lower() for word in _TEST_NAMES)
+            if is_split and classes & {each.name for each in _folders(other)}:
+                raise InputError(
+                    f"{root}: {first.name}/ and {other.name}/ look like two parts of one data "
+                    "set; name them train/ and test/, or give one of them as the data"
+                )
+
+
 def read_folder(root: Path, reading: Reading) -> Source:
     """Class folders, directly in `root` or in its train/ and test/."""
     reading.check_pixels(root)
@@ -175,6 +188,8 @@ def read_folder(root: Path, reading: Reading) -> Source:
         train = None
     if test and not (train or reading.test_only or reading.own):
         raise InputError(f"{root} has {test.name}/ but no train/")
+    if not test:
+        _refuse_unnamed_splits(root, train, list(named.values()))
     alone = reading.test_only or not train
     folders = [test] if test and alone else [train or root, *filter(None, [test])]
     listed = [_labelled(each, each != test and not reading.for_model) for each in folders]

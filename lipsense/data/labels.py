@@ -14,6 +14,7 @@ from lipsense.errors import InputError, listing
 from lipsense.io.cells import folded, plain_number
 
 MAX_CLASSES = 1000
+_TRUTH_VALUES = {"true": "1", "false": "0"}
 
 
 def _canonical(label: str) -> str:
@@ -36,10 +37,8 @@ def classes_in(source: Source, name: str) -> list[str]:
         return own
     spellings: dict[str, str] = {}
     for text in found:
-        if (
-            len(text) > 1
-            and (other := spellings.setdefault(folded(text).rstrip("."), text)) != text
-        ):
+        key = folded(text).rstrip(".") if len(text) > 1 else text
+        if (other := spellings.setdefault(_TRUTH_VALUES.get(key, key), text)) != text:
             raise InputError(f"{name} has both {other!r} and {text!r}; spell each class one way")
     return sorted(found, key=Decimal) if by_value and all(map(plain_number, found)) else found
 

@@ -69,7 +69,8 @@ class Header:
     @classmethod
     def read(cls, path: Path, upright: bool) -> "Header":
         with _opened(path) as image:
-            mode, rotated = _mode(image, path), upright and "exif" in image.info
+            mode = _mode(image, path)
+            rotated = upright and image.format != "TIFF"  # Pillow turns a TIFF as it opens it
             turned = rotated and image.getexif().get(_ORIENTATION) in _QUARTER_TURNS
             keyed = mode in ("L", "RGB") and image.has_transparency_data
             size = image.size if turned else image.size[::-1]

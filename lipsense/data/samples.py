@@ -1,11 +1,14 @@
 """Samples with their labels."""
 
+import json
 import math
 from collections.abc import Iterator
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from lipsense.io.files import digest
 
 Rows = Tensor | slice
 _CHUNK_ROWS, _CHUNK_VALUES = 1000, 1 << 22
@@ -40,6 +43,11 @@ class Split:
     def __getitem__(self, rows: Rows) -> "Split":
         """These samples, in memory."""
         return Split(self.x[rows], self.y[rows], *self._per_sample(rows))
+
+    def provenance(self) -> str:
+        """A digest of `names` and `stretch`, on which reported certificates also depend."""
+        parts = [None if each is None else each.tolist() for each in (self.names, self.stretch)]
+        return digest(json.dumps(parts).encode())
 
     def subset(self, rows: Rows) -> "Split":
         """These samples. Unlike indexing, it leaves samples that are on disk there."""

@@ -13,7 +13,7 @@ from lipsense.io.metadata import DataLayout
 from lipsense.io.spreadsheet import ROW_NAMES, Sheet
 
 _LABELS = ("label", "target", "class")
-_NAMES = ("id", "index", "unnamed: 0", ROW_NAMES)
+_NAMES = ("id", "index", *(f"unnamed: 0{n}" for n in ("", ".1", ".2", ".3")), ROW_NAMES)
 
 
 def _has_fractions(sheet: Sheet, heading: str) -> bool:
@@ -90,6 +90,8 @@ def read_table(path: Path, reading: Reading) -> Source:
     sheet = Sheet.read(path, expected)
     label = _label(sheet, reading) if reading.labelled else None
     left_out = {label, *map(sheet.heading, reading.ignore)}
+    if not label:  # a file that is only read for its features may still hold its labels
+        left_out |= {heading for heading in sheet.headings if heading.lower() in _LABELS}
     if reading.features:
         features = list(map(sheet.heading, reading.features))
     else:

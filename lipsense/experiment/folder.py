@@ -68,6 +68,7 @@ def describe_run(
             "version of lipsense's code": own_code(),
             **{f"code of {name}": code for name in named if (code := user_code(name))},
             "data content": data.digest,
+            "list of test files, or their modes": data.test.provenance(),
             "class names": data.classes,
             "rule text": rules and digest(rules.encode()),
             "checkpoint content": checkpoint,

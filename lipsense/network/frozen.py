@@ -45,7 +45,8 @@ def refuse_hooks(module: nn.Module) -> None:
     hooks = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
     hooks += [*shared._global_forward_hooks.values(), *shared._global_forward_pre_hooks.values()]
     hooked = any(type(hook) not in (SpectralNorm, WeightNorm) for hook in hooks)
-    if hooked or "forward" in vars(module) or type(module).__call__ is not nn.Module.__call__:
+    patched = vars(module).keys() & {"forward", "_conv_forward", "_call_impl"}
+    if hooked or patched or type(module).__call__ is not nn.Module.__call__:
         name = type(module).__name__
         raise InputError(f"cannot bound {name}: a hook or __call__ may change what it computes")
 

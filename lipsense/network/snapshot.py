@@ -1,13 +1,19 @@
 """Notices that a module has changed, however it was edited."""
 
+import argparse
+import dis
+import gc
 import operator
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+_LIBRARIES = {"lipkernels", "lipsense", "numpy", "torch", *sys.stdlib_module_names}
 _BOOKKEEPING = set(vars(nn.Module())) - {  # nn.Module's own, which no forward pass reads
     *("_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks"),
 }
@@ -15,45 +21,118 @@ _BOOKKEEPING = set(vars(nn.Module())) - {  # nn.Module's own, which no forward p
 
 def contents(tensor: Tensor) -> np.ndarray:
     """A tensor's bytes, in the order of its indices."""
-    flat = tensor.detach().cpu().contiguous().as_strided([tensor.numel()], [1])
+    flat = tensor.detach().to_dense().cpu().contiguous().as_strided([tensor.numel()], [1])
     return flat.view(torch.uint8).numpy()
 
 
+def _is_users(value: Any) -> bool:
+    """Whether a class, function or Python module is the user's, so that they may edit it."""
+    name = value.__name__ if isinstance(value, ModuleType) else value.__module__
+    return str(name).partition(".")[0] not in _LIBRARIES
+
+
+def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
+    yield from dis.get_instructions(code)
+    for inner in (each for each in code.co_consts if isinstance(each, CodeType)):
+        yield from _instructions(inner)
+
+
+def _function_reader(function: FunctionType) -> Callable[[], Iterable[Any]]:
+    """What a function can read: its closure, defaults and globals, and `module.name` elsewhere."""
+    steps = list(_instructions(function.__code__))
+    names = {step.argval for step in steps if step.opname == "LOAD_GLOBAL"}
+    attributes = {step.argval for step in steps if step.opname in ("LOAD_ATTR", "LOAD_METHOD")}
+    places = [(function.__globals__, name) for name in names]
+    for each in map(function.__globals__.get, names):
+        if isinstance(each, ModuleType) and _is_users(each):
+            places += [(vars(each), name) for name in attributes & vars(each).keys()]
+    own = function.__defaults__, function.__closure__
+    return lambda: [*own, *(space.get(name) for space, name in places)]
+
+
+def _reader(value: Any) -> Callable[[], Iterable[Any]] | None:
+    """A function that lists what `value` holds now, or None if there is nothing to follow."""
+    if isinstance(value, Tensor | ModuleType):
+        return None
+    if isinstance(value, dict):
+        return value.values
+    if isinstance(value, list | tuple | set):
+        return value.__iter__
+    if isinstance(value, CellType):
+        return lambda: gc.get_referents(value)  # an empty cell has no `cell_contents`
+    if isinstance(value, MethodType):
+        return lambda: (value.__func__, value.__self__)
+    if isinstance(value, property):
+        return lambda: [value.fget]
+    if isinstance(value, FunctionType):
+        return _function_reader(value) if _is_users(value) else None
+    if isinstance(value, type):
+        return (lambda: [*vars(value).values(), *value.__bases__]) if _is_users(value) else None
+    is_holder = isinstance(value, nn.Module | SimpleNamespace | argparse.Namespace)
+    if (is_holder or _is_users(type(value))) and hasattr(value, "__dict__"):
+        return lambda: [*vars(value).values(), type(value)]
+    return None
+
+
+def _torch_settings() -> tuple[Any, ...]:
+    """Those that decide how a module rounds, and the hooks that every module shares."""
+    backends: Any = torch.backends
+    products = backends.cuda.matmul, backends.mkldnn.matmul, backends.mkldnn.conv
+    hooks = nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks
+    switches = backends.cudnn.enabled, backends.mkldnn.enabled
+    return *(each.fp32_precision for each in products), *switches, *map(len, hooks)
+
+
 class Snapshot:
-    """A copy of a module's tensors, and the identity of its parts, hooks and other attributes.
+    """A copy of the tensors and arrays that a module can read, and the identity of all else: its
+    parts, hooks and attributes at any depth, its class, and the globals that its code names.
 
     Tensors are compared by content, since fused optimisers and `.data` write without a trace.
     """
 
     def __init__(self, module: nn.Module) -> None:
-        self._holders: list[dict[Any, Any] | list[Any]] = []
-        for part in module.modules():
-            held = [value for name, value in vars(part).items() if name not in _BOOKKEEPING]
-            self._holders += [vars(part), *(v for v in held if isinstance(v, dict | list))]
-        self._values = list(self._current_values())
-        tensors = [value for value in self._values if isinstance(value, Tensor)]
-        self._copies = [(tensor, _Copy(tensor)) for tensor in tensors]
+        self._settings, self._readers = _torch_settings(), []
+        self._copies: list[tuple[Any, _Copy]] = []
+        waiting: list[Any] = [module]
+        seen = {id(module): module}
+        for value in waiting:
+            if isinstance(value, Tensor | np.ndarray):
+                self._copies.append((value, _Copy(value)))
+            elif read := _reader(value):
+                self._readers.append(read)
+                if isinstance(value, nn.Module):
+                    unread = [each for name, each in vars(value).items() if name in _BOOKKEEPING]
+                    seen |= {id(each): each for each in unread}
+                new = {id(each): each for each in read() if id(each) not in seen}
+                seen |= new
+                waiting += new.values()
+        self._values = self._current_values()
 
-    def _current_values(self) -> Iterator[Any]:
-        for holder in self._holders:
-            yield from holder.values() if isinstance(holder, dict) else holder
+    def _current_values(self) -> list[Any]:
+        return [value for read in self._readers for value in read()]
 
     def is_current(self) -> bool:
-        values = list(self._current_values())
+        values = self._current_values()
         same = len(values) == len(self._values) and all(map(operator.is_, values, self._values))
-        return same and all(copy.equals(tensor) for tensor, copy in self._copies)
+        same = same and self._settings == _torch_settings()
+        return same and all(copy.equals(value) for value, copy in self._copies)
 
 
 class _Copy:
     """On the CPU, comparing bytes is several times quicker than `torch.equal`."""
 
-    def __init__(self, tensor: Tensor) -> None:
-        self.form = tensor.shape, tensor.dtype, tensor.device
-        self.values = bytearray(contents(tensor)) if tensor.is_cpu else tensor.detach().clone()
+    def __init__(self, value: Tensor | np.ndarray) -> None:
+        self.form = value.shape, value.dtype, getattr(value, "device", None)
+        if isinstance(value, np.ndarray):
+            self.values: Any = value.tobytes()
+        else:
+            self.values = bytearray(contents(value)) if value.is_cpu else value.detach().clone()
 
-    def equals(self, tensor: Tensor) -> bool:
-        if (tensor.shape, tensor.dtype, tensor.device) != self.form:
+    def equals(self, value: Tensor | np.ndarray) -> bool:
+        if (value.shape, value.dtype, getattr(value, "device", None)) != self.form:
             return False
+        if isinstance(value, np.ndarray):
+            return self.values == value.tobytes()
         if isinstance(self.values, Tensor):
-            return torch.equal(self.values, tensor)
-        return self.values == contents(tensor).data
+            return torch.equal(self.values, value)
+        return self.values == contents(value).data

@@ -62,6 +62,17 @@ def remembers(net, x):
     return x - last
 
 
+def rescales_bytes(read):
+    return lambda net, x: x / 255 if torch.is_tensor(x) and read(x) > 1 else x
+
+
+def rescales_if_it_can(net, x):
+    try:
+        return x / 255 if x.max() > 1 else x
+    except Exception:
+        return x
+
+
 @pytest.mark.parametrize(
     ("body", "cause"),
     [
@@ -72,6 +83,11 @@ def remembers(net, x):
         (aliased_when_alone, "changed in place"),
         (updates_a_buffer, "changes its buffers"),
         (remembers, "other operations"),
+        (rescales_bytes(torch.max), "control flow"),
+        (rescales_bytes(lambda x: x.detach().numpy().max()), "control flow"),
+        (rescales_bytes(lambda x: x.tolist()[0][0]), "control flow"),
+        (rescales_if_it_can, "control flow"),
+        (lambda net, x: -x if torch.is_grad_enabled() else x, "gradient mode"),
         (lambda net, x: x + 1e-6 * x.size(0), "batch's size"),
         (lambda net, x: x + (x.shape[0] > 100) * 1.0, "batch's size"),
         (lambda net, x: x + len(x) // 100, "batch's size"),
@@ -145,3 +161,25 @@ def test_a_window_whose_sum_overflows_is_not_certified(certifier):
     assert net(x).isinf().all()
     assert not certify(net, x, certifier=certifier).certified.any()
     assert certify(net, x / 1e4, certifier=certifier).certified.all()
+
+
+@pytest.mark.parametrize("wrap", [lambda z: (z, z), lambda z: {"logits": z}, lambda z: None])
+def test_a_result_that_is_no_tensor_gets_a_message(wrap):
+    class Wrapping(nn.Linear):
+        def forward(self, x):
+            return wrap(super().forward(x))
+
+    with pytest.raises(InputError, match="one tensor"):
+        certify(Wrapping(4, 3), torch.rand(2, 4))
+
+
+def test_a_convolution_that_was_edited_is_refused():
+    negated = nn.Conv2d(1, 2, 1)
+    negated._conv_forward = lambda x, weight, bias: -F.conv2d(x, weight, bias)
+    with pytest.raises(InputError, match="may change what it computes"):
+        certify(nn.Sequential(negated, nn.Flatten()), torch.rand(2, 1, 1, 1))
+    for kind, shape in (nn.Conv1d, [4]), (nn.Conv2d, [4, 4]):
+        layer = kind(1, 2, 3, padding=1, padding_mode="reflect")
+        layer.padding = (0,) * len(shape)
+        with pytest.raises(InputError, match="padding was changed"):
+            certify(nn.Sequential(layer, nn.Flatten()), torch.rand(2, 1, *shape))

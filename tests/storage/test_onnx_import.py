@@ -29,7 +29,7 @@ def step(kind, *operands, **attributes):
     return kind, operands, attributes
 
 
-def write(path, shape, steps, opset=18):
+def write(path, shape, steps, opset=18, dtype=onnx.TensorProto.FLOAT):
     """The input is v0, and the i-th step gives vi."""
     nodes, weights = [], []
     for index, (kind, operands, attributes) in enumerate(steps):
@@ -41,7 +41,7 @@ def write(path, shape, steps, opset=18):
         attributes = {"name": f"n{index}"} | attributes
         nodes.append(helper.make_node(kind, names, [f"v{index + 1}"], **attributes))
     ends = ("v0", shape), (f"v{len(steps)}", None)
-    ends = ([helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, s)] for name, s in ends)
+    ends = ([helper.make_tensor_value_info(name, dtype, s)] for name, s in ends)
     graph = helper.make_graph(nodes, "graph", *ends, weights)
     opsets = [helper.make_opsetid("", opset)]
     onnx.save(helper.make_model(graph, opset_imports=opsets, ir_version=9), path)
@@ -316,3 +316,13 @@ def test_external_weights_must_be_beside_the_model(tmp_path):
         path.write_bytes(file.SerializeToString())
         with pytest.raises(lipsense.InputError, match=r"its own folder|does not hold"):
             lipsense.load(path)
+
+
+def test_a_float64_graph_has_float32_attributes(tmp_path):
+    double, x = onnx.TensorProto.DOUBLE, torch.ones(1, 2, dtype=torch.float64)
+    norm = step("BatchNormalization", np.ones(2), *np.zeros((3, 2)))
+    path = write(tmp_path / "norm.onnx", [1, 2], [norm], dtype=double)
+    torch.testing.assert_close(lipsense.load(path)(x), runner(path)(x), rtol=1e-14, atol=0)
+    path = write(tmp_path / "gelu.onnx", [1, 2], [step("Gelu", approximate="tanh")], 20, double)
+    with pytest.raises(lipsense.InputError, match="tanh form"):
+        lipsense.load(path)

@@ -259,3 +259,52 @@ def test_numbers_are_not_formulas(predicted):
 def test_a_huge_budget_gets_a_message(capsys):
     options = "predict", brightness(0.5), picture("a.png", "RGB", 0), "--eps", "1e308"
     assert "budget" in refused(capsys, main, *options)
+
+
+def test_a_resumed_run_notices_that_files_gained_an_alpha_channel(capsys):
+    def write(mode):
+        for name, level in ("dark", 60), ("light", 200):
+            picture(f"set/{name}/0.png", mode, (level, level, level, 255)[: len(mode)])
+
+    options = "certify", brightness(0.5), "set", "--eps", 0.2, "--out", "out"
+    write("RGB")
+    main(*options)
+    assert row_in("out")["certified"] == 1
+    write("RGBA")
+    assert "modes" in refused(capsys, main, *options)
+
+
+@pytest.mark.parametrize(
+    "parts", [("training_set", "test_set"), ("seg_train", "seg_test"), ("train", "holdout")]
+)
+def test_the_parts_of_a_data_set_are_not_taken_for_classes(parts):
+    for level, (part, name) in enumerate(itertools.product(parts, ["cat", "dog"])):
+        picture(f"set/{part}/{name}/0.png", "L", level)
+    with pytest.raises(lipsense.InputError, match="name them train/ and test/"):
+        load_dataset("set")
+
+
+def test_an_orientation_that_only_xmp_states():
+    xmp = b'<x:xmpmeta><rdf:Description tiff:Orientation="6"/></x:xmpmeta>'
+    for level, (name, index) in enumerate(itertools.product("ab", range(5))):
+        Path("set", name).mkdir(parents=True, exist_ok=True)
+        Image.new("L", (6, 4), 20 * level).save(f"set/{name}/{index}.jpg", xmp=xmp)
+    assert load_dataset("set").test.shape == (1, 6, 4)
+
+
+def test_colour_bytes_are_not_reordered_for_a_module_that_runs_on_both_orders(own, capsys):
+    np.save("x.npy", np.zeros((2, 5, 5, 3), np.uint8))
+    net = own(nn.Sequential(nn.Flatten(), nn.Linear(75, 2)))
+    assert "colours last" in refused(capsys, main, "predict", net, "x.npy", *QUICK)
+
+
+def test_labels_and_row_numbers_are_never_features(own, predicted):
+    file = table("t.csv", "Unnamed: 0.1,Unnamed: 0,u,label", [[0, 0, -0.5, 1]])
+    (row,) = predicted(own(linear([[1.0]])), file, *QUICK)
+    assert float(row["radius"]) == pytest.approx(0.5, abs=1e-3)
+
+
+def test_true_and_1_are_not_two_classes():
+    file = table("t.csv", "u,label", enumerate(["TRUE", "FALSE", "1", "0"] * 5))
+    with pytest.raises(lipsense.InputError, match="one way"):
+        load_dataset(file)

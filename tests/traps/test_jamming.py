@@ -50,7 +50,7 @@ def test_the_snr_is_relative_to_each_samples_power():
     assert_close(noise, 0.1 * SCALES[:, 0].square(), atol=0, rtol=0.05)
 
 
-@pytest.mark.parametrize("scale", [10, 0.1])
+@pytest.mark.parametrize("scale", [10, 1.7, 0.1])
 def test_a_recording_far_from_unit_power_must_state_its_power(scale):
     with pytest.raises(InputError, match="power="):
         Reception.recorded(scale * SENT[1:2])

@@ -74,14 +74,19 @@ def _checked_trace(module: nn.Module, x: Tensor) -> tuple[nn.Sequential, Graph]:
     """Tracing runs `forward` on stand-ins, so a module may do something else with real tensors."""
     generators, buffers = _random_state(x.device), digest_of(list(module.buffers()))
     original, real = fingerprint(module, x)
-    batches, fewer = [(x, real)], [module(x[:2].clone())]
+    if not isinstance(original, Tensor):
+        raise InputError("it must return one tensor of class scores")
+    runs, fewer = [(x, False, real)], [module(x[:2].clone())]
     with contextlib.suppress(*UNTRACEABLE):  # some modules cannot take a lone sample
         alone, real = fingerprint(module, x[:1])
-        batches, fewer = [*batches, (x[:1], real)], [*fewer, alone.reshape(original[:1].shape)]
+        runs.append((x[:1], False, real))
+        fewer.append(alone.reshape(original[:1].shape))
+    with contextlib.suppress(RuntimeError):  # and some cannot run with gradients
+        runs.append((x, True, fingerprint(module, x, grad=True)[1]))
     if buffers != digest_of(list(module.buffers())):
         raise InputError("running it changes its buffers, even in eval mode")
     graph = Graph(module, x)
-    faithful = all(fingerprint(graph.replay, batch)[1] == real for batch, real in batches)
+    faithful = all(fingerprint(graph.replay, batch, grad)[1] == real for batch, grad, real in runs)
     network = freeze(nn.Sequential(*graph.as_layers()))
     scores = run(network, x)
     scores = ENDINGS[graph.ending](scores) if graph.ending else scores
@@ -100,7 +105,8 @@ def _checked_trace(module: nn.Module, x: Tensor) -> tuple[nn.Sequential, Graph]:
     if not faithful:
         raise InputError(
             "it runs other operations than its trace shows, as happens with autocast, `.data`, "
-            "a test of a tensor's type, `try`, or state that is kept between calls"
+            "a test of a tensor's type or of the gradient mode, `try`, or state that is kept "
+            "between calls"
         )
     graph.refuse_batch_sizes()
     return network, graph

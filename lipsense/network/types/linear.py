@@ -105,12 +105,24 @@ class Linear(_Weighted):
         return [blocks.along(weight, bias, site.x, slice(axes - 1, axes), [len(weight)])]
 
 
+def check_padding(layer: nn.Conv1d | nn.Conv2d) -> None:
+    """Torch pads by a hidden copy of `padding`, unless it pads with zeros."""
+    if layer.padding_mode != "zeros" and not isinstance(layer.padding, str):
+        stated = [size for size in layer.padding[::-1] for _ in range(2)]
+        if stated != list(layer._reversed_padding_repeated_twice):
+            raise InputError("its padding was changed after it was built, which torch ignores")
+
+
 class Conv2d(_Weighted):
     module, limits = nn.Conv2d, {"padding": 256, "dilation": 4096}
     settings = (
         *("in_channels", "out_channels", "kernel_size", "stride"),
         *("padding", "dilation", "groups", "padding_mode"),
     )
+
+    def freeze(self, layer: nn.Conv2d) -> nn.Module:
+        check_padding(layer)
+        return super().freeze(layer)
 
     def apply(self, layer: nn.Conv2d, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         if x.ndim != 4:

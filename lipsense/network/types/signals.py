@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from lipsense.network.registry import function, rewrites
-from lipsense.network.types.linear import convolution
+from lipsense.network.types.linear import check_padding, convolution
 
 
 def _on_one_row(layer: nn.Module) -> list[nn.Module]:
@@ -33,6 +33,7 @@ def convolution_1d(
 
 @rewrites(nn.Conv1d)
 def plain_conv1d(layer: nn.Conv1d) -> list[nn.Module]:
+    check_padding(layer)
     settings = layer.stride, layer.padding, layer.dilation, layer.groups, layer.padding_mode
     return [convolution_1d(layer.weight, layer.bias, *settings)]
 

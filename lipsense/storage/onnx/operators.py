@@ -20,6 +20,8 @@ Ints = Tensor | Sequence[int] | None  # an input in new opsets, and an attribute
 OPERATORS: dict[str, Callable[..., Value]] = {}
 FOLDED: set[str] = set()  # those whose first input may be a constant; they get the Builder first
 DTYPES = {1: torch.float32, 11: torch.float64, 6: torch.int64, 7: torch.int64}  # by ONNX's number
+# Default attributes are float32, also in a float64 graph.
+_EPSILON, _LEAK = torch.tensor([1e-5, 0.01], dtype=torch.float32).tolist()
 _MAX_UNFOLDED = 1 << 27  # values in all the windows of one sample
 
 
@@ -242,7 +244,7 @@ def _gemm(
 def _batch_norm(
     x: Variable,
     *statistics: Value,
-    epsilon: float = 1e-5,
+    epsilon: float = _EPSILON,
     momentum: float = 0.9,  # used only in training
     spatial: int = 1,
     training_mode: int = 0,
@@ -461,11 +463,17 @@ def _prelu(x: Variable, slope: Value) -> Value:
     return x.then(layer)
 
 
+@_operator("Gelu")
+def _gelu(x: Variable, approximate: str = "none") -> Value:
+    exact = approximate == "none" or x.dtype == torch.float32
+    require(exact, "a runtime rounds the constants of its tanh form to float32 in a float64 graph")
+    return x.then(nn.GELU(approximate))
+
+
 _operator("Softmax")(functools.partial(_softmax, nn.Softmax))
 _operator("LogSoftmax")(functools.partial(_softmax, nn.LogSoftmax))
 _operator("Neg")(lambda x: x.then(torch.neg))
 _operator("Relu")(lambda x: x.then(nn.ReLU()))
 _operator("Tanh")(lambda x: x.then(nn.Tanh()))
-_operator("LeakyRelu")(lambda x, alpha=0.01: x.then(nn.LeakyReLU(alpha)))
+_operator("LeakyRelu")(lambda x, alpha=_LEAK: x.then(nn.LeakyReLU(alpha)))
 _operator("Elu")(lambda x, alpha=1.0: x.then(nn.ELU(alpha)))
-_operator("Gelu")(lambda x, approximate="none": x.then(nn.GELU(approximate)))

@@ -278,6 +278,8 @@ def to_onnx(model: Classifier) -> onnx.ModelProto:
     if sum(tensor.nbytes for tensor in weights.values()) > 2e9:
         raise InputError("an ONNX file holds at most 2 GB; export to .pt2")
     doubles = any(weight.dtype == torch.float64 for weight in model.parameters())
+    layout = model.metadata.layout  # float32 could round a table's cell by more than its radius
+    doubles = doubles or bool(layout.features) or layout.pixels is False
     dtype = torch.float64 if doubles else torch.float32
     program = trace(model, dtype).run_decompositions(decompositions.table())
     for name, tensor in weights.items():  # the Identity keeps a runtime from warning of unused ones
