@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 
 import pytest
@@ -5,6 +6,15 @@ import torch
 from PIL import Image
 
 from lipsense.data import load_dataset
+
+
+@pytest.fixture(autouse=True, scope="module")
+def threads(request):
+    """Parallel workers get a core each, except where the kernels' own threads are under test."""
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        count = 2 if request.path.parent.name == "kernels" else 1
+        os.environ["OMP_NUM_THREADS"] = str(count)
+        torch.set_num_threads(count)
 
 
 @pytest.fixture(autouse=True)

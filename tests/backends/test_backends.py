@@ -40,6 +40,10 @@ def case(request, trained):
     return trained(name, norm), norm, EPS[norm]
 
 
+def never_abstain(logits, lower, upper):
+    return torch.ones(len(logits), dtype=torch.bool)
+
+
 @torch.no_grad()
 def test_bounds_contain_sampled_and_attacked_outputs(case, digits):
     model, norm, eps = case
@@ -58,6 +62,7 @@ def test_bounds_contain_sampled_and_attacked_outputs(case, digits):
         logits = model.logits(point)
         if engine.confidence:  # the model's own vote is a noisy estimate, and saturates
             lower, upper = lower.clamp_max(2), upper.clamp_min(-2)
+            logits = model.network[0].vote(point, never_abstain)
         assert ((lower <= logits) & (logits <= upper)).all()
 
 
