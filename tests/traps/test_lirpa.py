@@ -104,10 +104,10 @@ print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads the peak memory in Linux's unit")
-def test_crown_bounds_a_pooled_network_within_4_gb():
+def test_crown_bounds_a_pooled_network_within_2_gb():
     done = subprocess.run([sys.executable, "-c", POOLED], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-500:]
-    assert int(done.stdout) < 4 << 20  # kibibytes
+    assert int(done.stdout) < 2 << 20  # kibibytes
 
 
 def test_crown_refuses_a_network_that_would_take_hours():
