@@ -27,9 +27,15 @@ def _check(w: Tensor, *inputs: Tensor) -> None:
         raise ValueError("a distance needs at least one input feature")
 
 
+def _any_above(lower: Tensor, upper: Tensor) -> bool:
+    if dispatch.can_skip_dispatcher(lower, upper):  # NumPy compares several times faster
+        return bool((lower.numpy(force=True) > upper.numpy(force=True)).any())
+    return bool((lower > upper).any())
+
+
 def _ordered(lower: Tensor, upper: Tensor) -> tuple[Tensor, Tensor]:
     """The two bounds. Raising on lower > upper would stall a GPU, so there they become NaN."""
-    if lower.shape != upper.shape or (lower.is_cpu and bool((lower > upper).any())):
+    if lower.shape != upper.shape or (lower.is_cpu and _any_above(lower, upper)):
         raise ValueError("an interval needs two bounds of one shape, with lower <= upper")
     if lower.is_cpu:
         return lower, upper

@@ -21,6 +21,11 @@ def spread_sample(size: int, count: int | None) -> Tensor:
     return torch.randperm(size, generator=torch.Generator().manual_seed(0))[:count].sort().values
 
 
+def _moved(tensor: Tensor, device: torch.device) -> Tensor:
+    """A copy from the host need not wait for the device's queued work."""
+    return tensor.to(device, non_blocking=tensor.is_cpu)
+
+
 class Split:
     """Samples in memory. `names` says which file or line each came from.
 
@@ -42,7 +47,8 @@ class Split:
 
     def __getitem__(self, rows: Rows) -> "Split":
         """These samples, in memory."""
-        return Split(self.x[rows], self.y[rows], *self._per_sample(rows))
+        there = _moved(rows, self.y.device) if isinstance(rows, Tensor) else rows
+        return Split(self.x[there], self.y[there], *self._per_sample(rows))
 
     def provenance(self) -> str:
         """A digest of `names` and `stretch`, on which reported certificates also depend."""
@@ -54,7 +60,7 @@ class Split:
         return self[rows]
 
     def to(self, device: torch.device) -> "Split":
-        return Split(self.x.to(device), self.y.to(device), self.names, self.stretch)
+        return Split(_moved(self.x, device), _moved(self.y, device), self.names, self.stretch)
 
     def to_unless_on_disk(self, device: torch.device) -> "Split":
         """On `device`, unless they are kept on disk."""

@@ -40,12 +40,12 @@ class LinfDistance(nn.Module):
         return y - mean
 
     def exact(self, x: Tensor) -> Tensor:
-        return self._distance(x.to(self.weight.dtype)) + self.bias
+        return self._add_bias(self._distance(x.to(self.weight.dtype)))
 
     def interval(self, lower: Tensor, upper: Tensor) -> tuple[Tensor, Tensor]:
         """The range of `exact` over a box, rounding included."""
         low, high = self._range(lower.to(self.weight.dtype), upper.to(self.weight.dtype))
-        return low + self.bias, high + self.bias
+        return self._add_bias(low), self._add_bias(high)
 
     def surrogate(self, x: Tensor, p: float) -> Tensor:
         """The exact value with the lp norm's gradient, which reaches more inputs than a maximum."""
@@ -64,6 +64,9 @@ class LinfDistance(nn.Module):
 
     def extra_repr(self) -> str:
         return f"{self.in_features}, {self.out_features}"
+
+    def _add_bias(self, y: Tensor) -> Tensor:
+        return y + self.bias if y.requires_grad else y.add_(self.bias)
 
     def _distance(self, x: Tensor) -> Tensor:
         return lipkernels.distance(x, self.weight)

@@ -15,13 +15,14 @@ from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
 from lipsense.errors import InputError, UnknownLayerError
-from lipsense.layers import Pad, Regions
+from lipsense.layers import LinfDistance, Pad, Regions
 from lipsense.network.lipschitz import LipschitzBound
 from lipsense.network.precision import OWN, Precision
 from lipsense.network.registry import REWRITES, TYPES, Box, full_name, type_of
 from lipsense.network.spectral import numbered, patch_norm
 
 CHUNK = 500  # samples in one pass through the network
+_DISTANCE_CHUNK = 2048  # the same for distance layers, which select their inputs once a pass
 _VALUES = 1 << 23  # input values in one pass
 _CONVOLVED = 100_000  # the same on the CPU, where float64 convolutions unfold a whole batch
 
@@ -118,7 +119,9 @@ def chunk_size(network: nn.Module, x: Tensor) -> int:
     """How many samples like those of x pass through the network at once."""
     convolves = x.is_cpu and any(isinstance(layer, nn.Conv2d) for layer in network.modules())
     values = _CONVOLVED if convolves else _VALUES
-    return max(1, min(CHUNK, values // max(1, math.prod(x.shape[1:]))))
+    selects = any(isinstance(layer, LinfDistance) for layer in network.modules())
+    most = _DISTANCE_CHUNK if selects else CHUNK
+    return max(1, min(most, values // max(1, math.prod(x.shape[1:]))))
 
 
 def run(network: nn.Sequential, x: Tensor) -> Tensor:

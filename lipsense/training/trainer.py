@@ -112,7 +112,7 @@ def train(
     inputs, epoch = _Preprocessing(data, backend.task.eps), _balanced_epoch(data.train.y.cpu())
 
     def loss_on(rows: Tensor, progress: float) -> Tensor:
-        batch = split[epoch[rows].to(split.y.device, non_blocking=True)].to(device)
+        batch = split[epoch[rows]].to(device)
         return backend.loss(inputs(batch.x), functools.partial(objective, batch.y), progress)
 
     groups = [(backend, 1.0), (objective, _WEIGHTS_RATE / recipe.learning_rate)]

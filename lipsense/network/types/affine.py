@@ -24,7 +24,8 @@ class AffineType(LayerType):
 
     def interval(self, layer: Affine, lower: Tensor, upper: Tensor) -> Box:
         ends = self.run(layer, lower), self.run(layer, upper)
-        return torch.minimum(*ends), torch.maximum(*ends)
+        rises = lower.is_cpu and bool((layer.scale > 0).all())  # asking a GPU would stall it
+        return ends if rises else (torch.minimum(*ends), torch.maximum(*ends))
 
     def roundings(self, layer: Affine, x: Tensor) -> float:
         return 4 if layer.shift_terms is None else 12
