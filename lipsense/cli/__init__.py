@@ -172,7 +172,7 @@ def _reason(parser: Parser, argv: Arguments) -> None:
 def _bench(parser: Parser, argv: Arguments) -> None:
     """time everything beside its peers"""
     add = parser.add_argument
-    names = "kernels, shapes, training, certifiers, reasoning, commands or receiver"
+    names = "kernels, shapes, trained, training, certifiers, reasoning, commands or receiver"
     add("--suite", nargs="+", metavar="NAME", help=f"{names} (default: all)")
     add(
         "--shape",
@@ -181,6 +181,7 @@ def _bench(parser: Parser, argv: Arguments) -> None:
         metavar=("BATCH", "IN", "OUT"),
         help="the sizes for the suite kernels (default: 256 1024 1024, or larger on a GPU)",
     )
+    add("--checkpoint", metavar="FILE", help="an MNIST model for the suite trained to time")
     add("--device", metavar="DEV", help="cpu, cuda, ... (default: cuda if there is one)")
     options = parser.read(argv)
     with plain_errors():

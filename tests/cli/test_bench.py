@@ -2,7 +2,6 @@
 
 import functools
 import importlib
-import math
 from dataclasses import replace
 from unittest import mock
 
@@ -39,12 +38,14 @@ def test_a_shape_that_the_peers_cannot_hold_is_refused():
 
 
 @pytest.mark.parametrize("multiprocessors", [28, 108, 132])
-def test_the_default_shape_gives_every_multiprocessor_a_tile(multiprocessors, monkeypatch):
+def test_the_default_shape_fills_a_gpu_and_fits_the_peers(multiprocessors, monkeypatch):
     card = mock.Mock(multi_processor_count=multiprocessors)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: card)
     batch, inputs, outputs = shape = kernels.default_shape(torch.device("cuda"))
-    assert batch * min(inputs, outputs) / 64**2 > 1.9 * multiprocessors
-    assert math.prod(shape) <= kernels.MAX_PAIRS
+    assert min(shape) ** 2 / 64**2 >= 8 * multiprocessors
+    samples = kernels._peers_batch(shape, torch.device("cuda"))
+    assert samples <= batch
+    assert kernels.MAX_PAIRS / 2 < samples * inputs * outputs <= kernels.MAX_PAIRS
 
 
 @pytest.fixture
@@ -62,10 +63,11 @@ def tiny(monkeypatch, digits):
     monkeypatch.setattr(named, "_mnist_5k", lambda: replace(digits, **small))
     patch("timing", _SECONDS=0)
     plain = functools.partial(kernels.distance_case, compiler=lambda form: form)
-    patch("kernels", _compile=lambda form: form)
+    patch("kernels", compile_static=lambda form: form)
     patch("kernels", cases=functools.partial(kernels.cases, compiler=lambda form: form))
     patch("kernels", distance_case=lambda name, p, backward, *_: plain(name, p, backward))
     patch("shapes", SHAPES=[(1, 3, 2), (5, 7, 3)])
+    patch("trained", _EPOCHS=1, _STEPS=1, _IMAGES=4)
     patch("training", _SECONDS=0.01)
     patch("certifiers", _BATCHES=[2], _ATTACK_STEPS=1, _IMAGES={"radius": 2, "crown": 1})
     patch("commands", _COUNTS=[8], _TABLE_ROWS=20)
@@ -76,6 +78,7 @@ def tiny(monkeypatch, digits):
     [
         ("kernels", [12, 2]),
         ("shapes", [2]),
+        ("trained", [4, 2]),
         ("training", [len(backends.BACKENDS), 1, 2]),
         ("certifiers", [4, 2, 2, 4]),
         ("reasoning", [3, 3]),

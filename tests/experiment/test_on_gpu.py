@@ -50,6 +50,7 @@ def test_it_goes_on_past_every_kind_of_failure(script, tmp_path, monkeypatch):
         ("device", "passed: a card"),
         ("works", "passed: lipkernels"),
     ]
+    assert (tmp_path / "report.md").read_text().count("these wheels: no_such_module\n") == 1
     assert "broken" in (tmp_path / "fails.log").read_text()
 
 

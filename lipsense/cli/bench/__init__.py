@@ -10,7 +10,7 @@ from lipsense.devices import choose_device, describe
 from lipsense.errors import InputError
 from lipsense.io.plugins import is_reference, resolve
 
-_BUILT_IN = "kernels", "shapes", "training", "certifiers", "reasoning", "commands"
+_BUILT_IN = "kernels", "shapes", "trained", "training", "certifiers", "reasoning", "commands"
 
 
 def suites() -> dict[str, str]:
@@ -26,6 +26,7 @@ def report(
     suite: Sequence[str] | None = None,
     shape: Sequence[int] | None = None,
     device: str | None = None,
+    checkpoint: str | None = None,
 ) -> None:
     """Print the suites' tables. Each is a name or a `module:function`; the default is all names."""
     known = suites()
@@ -37,7 +38,7 @@ def report(
     chosen = choose_device(device)
     print(f"{describe(chosen)}; torch {torch.__version__}")
     for name in suite or known:
-        arguments = (chosen, shape) if name == "kernels" else (chosen,)
+        arguments = chosen, *{"kernels": [shape], "trained": [checkpoint]}.get(name, [])
         for title, rows in resolve(known.get(name, name), "suite")(*arguments):
             table = tabulate(rows, "keys", "pipe", floatfmt=".4g", missingval="-")
             print(f"\n{title}\n\n{table}", flush=True)

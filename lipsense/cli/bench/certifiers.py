@@ -3,6 +3,8 @@
 import functools
 import math
 import sys
+from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -29,6 +31,16 @@ class _InOwnDtype(torch.nn.Module):
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return self.model.surrogate(x, math.inf)
+
+
+def foolbox_pgd(
+    model: Classifier, x: torch.Tensor, y: torch.Tensor, eps: float, steps: int
+) -> Callable[[], Any] | None:
+    """Foolbox's attack, ready to run, or None if it is not installed."""
+    if not (foolbox := peer("foolbox")):
+        return None
+    wrapped = foolbox.PyTorchModel(_InOwnDtype(model).eval(), bounds=(0, 1), device=x.device)
+    return functools.partial(foolbox.attacks.LinfPGD(steps=steps), wrapped, x, y, epsilons=eps)
 
 
 def _against_forward(name: str, model: Classifier, samples: Split, device: torch.device) -> Rows:
@@ -78,10 +90,8 @@ def _against_foolbox(name: str, model: Classifier, samples: Split, device: torch
     y = model(x).argmax(1)
     job = functools.partial(pgd, model, x, y, "linf", 1e-5, steps=_ATTACK_STEPS, restarts=1)
     row = {"model": name, "lipsense": median_seconds(job, device)}
-    if foolbox := peer("foolbox"):
-        attack = foolbox.attacks.LinfPGD(steps=_ATTACK_STEPS)
-        wrapped = foolbox.PyTorchModel(_InOwnDtype(model).eval(), bounds=(0, 1), device=device)
-        row["Foolbox"] = median_seconds(lambda: attack(wrapped, x, y, epsilons=1e-5), device)
+    if theirs := foolbox_pgd(model, x, y, 1e-5, _ATTACK_STEPS):
+        row["Foolbox"] = median_seconds(theirs, device)
     return [row | {"peak MB": peak_megabytes(job, device)}]
 
 

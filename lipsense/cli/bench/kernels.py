@@ -19,7 +19,7 @@ Operator = Callable[[Tensor, Tensor], Any]
 MAX_PAIRS = 1 << 30  # the peers may hold several tensors of every pair
 
 
-_compile = functools.partial(torch.compile, dynamic=False)
+compile_static = functools.partial(torch.compile, dynamic=False)
 
 
 @dataclass(frozen=True)
@@ -31,13 +31,13 @@ class Case:
     backward: bool = False
 
 
-def _largest_gap(x: Tensor, w: Tensor) -> Tensor:
+def largest_gap(x: Tensor, w: Tensor) -> Tensor:
     return (x[:, None] - w).abs().amax(2)
 
 
 def _by_squaring(x: Tensor, w: Tensor, p: float) -> Tensor:
     if math.isinf(p):
-        return _largest_gap(x, w)
+        return largest_gap(x, w)
     size = (x[:, None] - w).abs()
     top = size.amax(2) if p > 16 else 1  # as in our kernel, low powers need no scaling
     ratio = size * top.reciprocal()[..., None] if isinstance(top, Tensor) else size
@@ -89,18 +89,25 @@ def _row_by_row(operator: Operator) -> Operator:
     return lambda x, w: [operator(row, w) for row in x.split(1)]
 
 
+def _peers_batch(shape: Sequence[int], device: torch.device) -> int:
+    """A shape that fills a GPU has too many pairs to store, so its peers take fewer samples."""
+    batch, inputs, outputs = shape
+    most = max(1, MAX_PAIRS // (inputs * outputs))
+    return min(batch, most) if device.type == "cuda" else batch
+
+
 def distance_case(
-    name: str, p: float, backward: bool, compiler: Callable[..., Any] = _compile
+    name: str, p: float, backward: bool, compiler: Callable[..., Any] = compile_static
 ) -> Case:
     ours, eager = (functools.partial(form, p=p) for form in (lipkernels.distance, torch.cdist))
-    compiled = _compiled_distance(p, compiler) if backward else compiler(_largest_gap)
+    compiled = _compiled_distance(p, compiler) if backward else compiler(largest_gap)
     return Case(name, ours, compiled, eager, backward)
 
 
 def cases(
-    shape: Sequence[int], device: torch.device, compiler: Callable[..., Any] = _compile
+    shape: Sequence[int], device: torch.device, compiler: Callable[..., Any] = compile_static
 ) -> list[Case]:
-    if math.prod(shape) > MAX_PAIRS:
+    if _peers_batch(shape, device) * shape[1] * shape[2] > MAX_PAIRS:
         raise InputError(f"the peers need batch x in x out <= {MAX_PAIRS}, to fit in memory")
 
     coefficients = [0.75 * 0.25**rank for rank in range(min(10, shape[1]))]
@@ -130,17 +137,19 @@ def measure(case: Case, shape: Sequence[int], device: torch.device) -> dict[str,
     )
     grad = torch.randn(batch, outputs, device=device)
 
-    def job(operator: Operator) -> Job:
-        forward = functools.partial(operator, x, w)
-        return (lambda: torch.autograd.grad(forward(), (x, w), grad)) if case.backward else forward
+    def job(operator: Operator, samples: int = batch) -> Job:
+        leaves = x[:samples].detach().requires_grad_(case.backward), w
+        forward, given = functools.partial(operator, *leaves), grad[:samples]
+        return (lambda: torch.autograd.grad(forward(), leaves, given)) if case.backward else forward
 
-    def rate(operator: Operator) -> float:
-        return math.prod(shape) / median_seconds(job(operator), device) / 1e9
+    def rate(operator: Operator, samples: int) -> float:
+        return samples * inputs * outputs / median_seconds(job(operator, samples), device) / 1e9
 
-    ours, eager, compiled = rate(case.ours), rate(case.eager), None
+    fewer = _peers_batch(shape, device)
+    ours, eager, compiled = rate(case.ours, batch), rate(case.eager, fewer), None
     try:
         torch.compiler.reset()
-        compiled = rate(case.compiled)
+        compiled = rate(case.compiled, fewer)
     except torch._dynamo.exc.TorchDynamoException as error:  # it needs a C++ compiler
         print(f"torch.compile failed: {str(error).splitlines()[0]}", file=sys.stderr)
     return {
@@ -173,7 +182,7 @@ def _sorting(shape: Sequence[int], device: torch.device) -> Rows:
         {
             "group": size,
             "lipsense": micros(functools.partial(lipkernels.group_sort, size=size)),
-            "torch.compile": micros(_compile(plain)),
+            "torch.compile": micros(compile_static(plain)),
             "eager": micros(plain),
         }
         for size, plain in ((2, pairs), (4, fours))
@@ -181,11 +190,12 @@ def _sorting(shape: Sequence[int], device: torch.device) -> Rows:
 
 
 def default_shape(device: torch.device) -> tuple[int, int, int]:
-    """On a GPU, the batch gives each multiprocessor about two of the kernels' 64 x 64 tiles."""
+    """On a GPU, the outputs and both gradients give each multiprocessor eight 64 x 64 tiles."""
     if device.type != "cuda":
         return 256, 1024, 1024
-    tiles = 2 * torch.cuda.get_device_properties(device).multi_processor_count
-    return min(64 * math.ceil(tiles / (1024 // 64)), MAX_PAIRS // 1024**2), 1024, 1024
+    tiles = 8 * torch.cuda.get_device_properties(device).multi_processor_count
+    side = 64 * math.ceil(math.sqrt(tiles))
+    return side, side, side
 
 
 def tables(device: torch.device, shape: Sequence[int] | None = None) -> Tables:

@@ -21,11 +21,13 @@ SHAPES = [  # batch, in, out
     (4096, 5120, 10),
     (4096, 1024, 1024),
 ]
+_ON_A_GPU = [(512, 5120, 5120), (8192, 5120, 5120)]
 
 
 def tables(device: torch.device) -> Tables:
     case = kernels.distance_case("", math.inf, False)
+    shapes = SHAPES + _ON_A_GPU * (device.type == "cuda")
     rows = [
-        kernels.measure(case, s, device) | {"operator": "{} x {} x {}".format(*s)} for s in SHAPES
+        kernels.measure(case, s, device) | {"operator": "{} x {} x {}".format(*s)} for s in shapes
     ]
     yield "l-inf forward, in billions of pairs a second, by batch x in x out", rows

@@ -53,8 +53,8 @@ class _Bench:
                 rows.append({"backend": name})
         return rows
 
-    def overhead(self) -> Rows:
-        row = self.row(backend := _Wide(self.task("linf", "standard")))
+    def overhead(self, backend: backends.Backend) -> Rows:
+        row = self.row(backend)
         with torch.profiler.profile() as profile:
             _, seconds = self.rate(backend, 2 * _SECONDS)
         ours = [e for e in profile.key_averages() if "lipkernels" in e.key]
@@ -88,5 +88,9 @@ def _as_torchlip(torchlip: nn.Module, layer: nn.Module) -> nn.Module:
 def tables(device: torch.device) -> Tables:
     bench = _Bench(device)
     yield "Training at the quick preset, on 28 x 28 images", bench.backends()
-    yield "linf-dist at 3 x 1,024, batch 256, p from 8 to 64", bench.overhead()
+    wide = _Wide(bench.task("linf", "standard"))
+    yield "linf-dist at 3 x 1,024, batch 256, p from 8 to 64", bench.overhead(wide)
+    if device.type == "cuda":  # that one leaves half of a large GPU idle
+        paper = LinfDist(bench.task("linf", "paper"))
+        yield "linf-dist at the paper preset", bench.overhead(paper)
     yield "groupsort in l2, and the same network from deel-torchlip's layers", bench.orthogonal()
