@@ -59,7 +59,8 @@ def _descend(
             project = threat.projector(x[rows], eps[rows])
         if threat.domain:  # pushing against the domain's edge would waste an l2 budget
             low, high = threat.domain
-            gradient *= ((gradient > 0) & (point < high)) | ((gradient < 0) & (point > low))
+            room = (point - low).sign_().clamp_min_(0), (high - point).sign_().clamp_min_(0)
+            gradient = gradient.clamp_max(0).mul_(room[0]).addcmul_(gradient.relu_(), room[1])
         velocity.mul_(_MOMENTUM).add_(_SPHERE.steepest(gradient))
         length = eps[rows].to(x.dtype) * (0.02 + (1 + math.cos(math.pi * step / steps)) / 2)
         point = project(point.addcmul(per_sample(length, x), threat.steepest(velocity)))

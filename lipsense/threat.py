@@ -79,7 +79,8 @@ class Threat:
         if domain is not None:  # an end such as 0.1 admits its float32 neighbour too
             low, high = torch.tensor(domain, dtype=torch.float32, device="cpu").tolist()
             domain = min(low, domain[0]), max(high, domain[1])
-        return clip(centre - reach, domain), clip(centre + reach, domain)
+        lower, upper = centre - reach, centre + reach
+        return (lower, upper) if domain is None else (lower.clamp_(*domain), upper.clamp_(*domain))
 
     def lengths(self, delta: Tensor) -> Tensor:
         """For each entry, the length that the budget limits. It broadcasts over `delta`."""

@@ -4,8 +4,11 @@ from lipkernels.boxes import rectify_box, signed_square
 from lipkernels.functional import (
     distance,
     distance_interval,
+    distance_stack,
+    distance_stack_interval,
     group_sort,
     group_sort_interval,
+    smoothed_distance,
     topk_distance,
     topk_distance_interval,
 )
@@ -15,10 +18,13 @@ __all__ = [
     "MASK_ROWS",
     "distance",
     "distance_interval",
+    "distance_stack",
+    "distance_stack_interval",
     "group_sort",
     "group_sort_interval",
     "rectify_box",
     "signed_square",
+    "smoothed_distance",
     "topk_distance",
     "topk_distance_interval",
 ]

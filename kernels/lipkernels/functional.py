@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from lipkernels import dispatch
-from lipkernels.operators import ops
+from lipkernels.operators import Smoothed, ops
 from lipkernels.reference import MASK_ROWS
 
+Layers = Sequence[tuple[Tensor, Tensor]]  # weights [out, in] and biases [out]
 POWERS = (*(2.0**level for level in range(1, 11)), math.inf)
 
 
@@ -25,6 +26,13 @@ def _check(w: Tensor, *inputs: Tensor) -> None:
             )
     if w.shape[1] == 0:
         raise ValueError("a distance needs at least one input feature")
+
+
+def _check_power(p: float, tolerance: float) -> None:
+    if p not in POWERS:
+        raise ValueError(f"p must be a power of two from 2 to 1024, or infinity, got {p}")
+    if not 0 <= tolerance < 1:
+        raise ValueError(f"the tolerance must be at least 0 and under 1, got {tolerance}")
 
 
 def _any_above(lower: Tensor, upper: Tensor) -> bool:
@@ -63,10 +71,7 @@ def distance(
         if len(ours) == len(theirs) == 2 and ours[1] == theirs[1] and 0 not in ours + theirs:
             return dispatch.for_device("cpu").distance(x, w, p, None, 0.0)
     _check(w, x)
-    if p not in POWERS:
-        raise ValueError(f"p must be a power of two from 2 to 1024, or infinity, got {p}")
-    if not 0 <= tolerance < 1:
-        raise ValueError(f"the tolerance must be at least 0 and under 1, got {tolerance}")
+    _check_power(p, tolerance)
     if mask is not None:
         shape = (-(-len(x) // MASK_ROWS), x.shape[1])
         if math.isinf(p) or (mask.shape, mask.dtype, mask.device) != (shape, torch.bool, x.device):
@@ -74,11 +79,62 @@ def distance(
     return ops.distance(x, w, float(p), mask, float(tolerance))
 
 
+def smoothed_distance(x: Tensor, w: Tensor, p: float, *, tolerance: float = 0.0) -> Tensor:
+    """The value of `distance(x, w)`, with the gradient of `distance(x, w, p, tolerance=...)`.
+
+    A maximum passes its gradient to one input only, which misleads an attack.
+    """
+    _check(w, x)
+    _check_power(p, tolerance)
+    return distance(x, w) if math.isinf(p) else Smoothed.apply(x, w, float(p), float(tolerance))
+
+
 def distance_interval(lower: Tensor, upper: Tensor, w: Tensor) -> tuple[Tensor, Tensor]:
     """The least and greatest `distance(x, w)` over lower <= x <= upper, rounding included."""
     _check(w, lower, upper)
     lower, upper = _ordered(lower, upper)
     return ops.interval(lower, upper, w)
+
+
+def _stack_at_once(ends: Sequence[Tensor], layers: Layers) -> Tensor | None:
+    """Only the CPU has a kernel for several layers, and it has no gradient."""
+    shapes = ends[0].shape, *(w.shape for w, _ in layers)
+    if len(layers) < 2 or any(len(shape) != 2 or 0 in shape for shape in shapes):
+        return None
+    widths = [shapes[0][1], *(len(w) for w, _ in layers)]
+    fits = all(
+        w.shape[1] == width and bias.shape == w.shape[:1] and dispatch.can_skip_dispatcher(w, bias)
+        for (w, bias), width in zip(layers, widths, strict=False)
+    )
+    if not (fits and dispatch.can_skip_dispatcher(ends[0], ends[-1])):
+        return None
+    from lipkernels.cpu import sparse  # it loads Numba
+
+    return sparse.stack(ends, layers)
+
+
+def _plus(y: Tensor, bias: Tensor) -> Tensor:
+    return y + bias if y.requires_grad or y.dtype != bias.dtype else y.add_(bias)
+
+
+def distance_stack(x: Tensor, layers: Layers) -> Tensor:
+    """x = distance(x, w) + bias for each (w, bias) in turn: the same bits, and often faster."""
+    if (y := _stack_at_once([x], layers)) is not None:
+        return y[0]
+    for w, bias in layers:
+        x = _plus(distance(x, w), bias)
+    return x
+
+
+def distance_stack_interval(lower: Tensor, upper: Tensor, layers: Layers) -> tuple[Tensor, Tensor]:
+    """A box around `distance_stack` over lower <= x <= upper, by each layer's exact interval."""
+    lower, upper = _ordered(lower, upper)
+    if (y := _stack_at_once([lower, upper], layers)) is not None:
+        return y[0], y[1]
+    for w, bias in layers:
+        _check(w, lower, upper)
+        lower, upper = (_plus(end, bias) for end in ops.interval(lower, upper, w))
+    return lower, upper
 
 
 def topk_distance(x: Tensor, w: Tensor, coefficients: Sequence[float]) -> Tensor:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lipkernels.dispatch import implementation
+from lipkernels.dispatch import can_skip_dispatcher, implementation
 
 ops = torch.ops.lipkernels
 
@@ -116,6 +116,29 @@ def _distance_gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     need_x, need_w = ctx.needs_input_grad[:2]
     dx, dw = ops.distance_backward(x, w, y, grad, ctx.p, mask, need_x, need_w, ctx.tolerance)
     return dx if need_x else None, dw if need_w else None, None, None, None
+
+
+class Smoothed(torch.autograd.Function):
+    """The l-infinity distance with the lp distance's gradient. One CPU kernel can give both."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, w: Tensor, p: float, tolerance: float) -> Tensor:
+        both = None
+        if can_skip_dispatcher(x, w):
+            from lipkernels.cpu import sparse  # it loads Numba
+
+            both = sparse.compute(sparse.NORM, x, x, w, p=p, tolerance=tolerance, with_largest=True)
+        if both is None:
+            smooth = ops.distance(x, w, p, None, tolerance)
+            value = ops.distance(x, w, math.inf, None, 0.0)
+        else:  # two tensors, so that the caller may change the value in place
+            smooth, value = (torch.from_numpy(part) for part in both.numpy())
+        _save_distance(ctx, (x, w, p, None, tolerance), smooth)
+        return value
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return _distance_gradients(ctx, grad)[:4]
 
 
 def _interval_gradients(ctx: Any, grad_low: Tensor, grad_high: Tensor) -> tuple[Tensor, ...]:

@@ -10,7 +10,7 @@ from lipsense import distributed
 from lipsense.errors import InputError
 
 _ROUNDOFF = 2.0**-24  # training may leave out a term that float32 would round away
-_ATTACK_TOLERANCE = 0.01  # smaller terms of an lp norm do not make an attack stronger
+_ATTACK_TOLERANCE = 0.05  # smaller terms of an lp norm do not make an attack stronger
 
 
 class LinfDistance(nn.Module):
@@ -40,20 +40,18 @@ class LinfDistance(nn.Module):
         return y - mean
 
     def exact(self, x: Tensor) -> Tensor:
-        return self._add_bias(self._distance(x.to(self.weight.dtype)))
+        return self._distance(x.to(self.weight.dtype)) + self.bias
 
     def interval(self, lower: Tensor, upper: Tensor) -> tuple[Tensor, Tensor]:
         """The range of `exact` over a box, rounding included."""
         low, high = self._range(lower.to(self.weight.dtype), upper.to(self.weight.dtype))
-        return self._add_bias(low), self._add_bias(high)
+        return low + self.bias, high + self.bias
 
     def surrogate(self, x: Tensor, p: float) -> Tensor:
         """The exact value with the lp norm's gradient, which reaches more inputs than a maximum."""
         if math.isinf(p):
             return self.exact(x)
-        weight = self.weight.detach()
-        smooth = lipkernels.distance(x.to(weight.dtype), weight, p, tolerance=_ATTACK_TOLERANCE)
-        return self.exact(x.detach()).detach() + (smooth - smooth.detach())
+        return self._smoothed(x.to(self.weight.dtype), self.weight.detach(), p).add_(self.bias)
 
     @torch.no_grad()
     def recentre(self, x: Tensor) -> Tensor:
@@ -65,9 +63,6 @@ class LinfDistance(nn.Module):
     def extra_repr(self) -> str:
         return f"{self.in_features}, {self.out_features}"
 
-    def _add_bias(self, y: Tensor) -> Tensor:
-        return y + self.bias if y.requires_grad else y.add_(self.bias)
-
     def _distance(self, x: Tensor) -> Tensor:
         return lipkernels.distance(x, self.weight)
 
@@ -76,6 +71,9 @@ class LinfDistance(nn.Module):
 
     def _relaxed(self, x: Tensor) -> Tensor:
         return lipkernels.distance(x, self.weight, self.p, tolerance=_ROUNDOFF)
+
+    def _smoothed(self, x: Tensor, weight: Tensor, p: float) -> Tensor:
+        return lipkernels.smoothed_distance(x, weight, p, tolerance=_ATTACK_TOLERANCE)
 
 
 class SortNetLayer(LinfDistance):
@@ -109,3 +107,7 @@ class SortNetLayer(LinfDistance):
         groups = math.ceil(len(x) / lipkernels.MASK_ROWS)
         mask = torch.rand(groups, self.in_features, device=x.device) < self.keep
         return lipkernels.distance(x, self.weight, self.p, mask=mask, tolerance=_ROUNDOFF)
+
+    def _smoothed(self, x: Tensor, weight: Tensor, p: float) -> Tensor:
+        smooth = lipkernels.distance(x, weight, p, tolerance=_ATTACK_TOLERANCE)
+        return self._distance(x.detach()).detach() + (smooth - smooth.detach())

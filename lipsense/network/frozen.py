@@ -20,6 +20,7 @@ from lipsense.network.lipschitz import LipschitzBound
 from lipsense.network.precision import OWN, Precision
 from lipsense.network.registry import REWRITES, TYPES, Box, full_name, type_of
 from lipsense.network.spectral import numbered, patch_norm
+from lipsense.network.stacks import steps
 
 CHUNK = 500  # samples in one pass through the network
 _DISTANCE_CHUNK = 2048  # the same for distance layers, which select their inputs once a pass
@@ -126,15 +127,15 @@ def chunk_size(network: nn.Module, x: Tensor) -> int:
 
 def run(network: nn.Sequential, x: Tensor) -> Tensor:
     """The network as it is certified: distances in their weights' dtype, other sums in float64."""
-    for index, layer in enumerate(network):
+    for index, kind, layer in steps(network):
         try:
-            y = type_of(layer).run(layer, x)
+            y = kind.run(layer, x)
             if y.shape[0] != x.shape[0]:
                 raise ValueError("it would mix the samples of a batch")
         except torch.OutOfMemoryError:
             raise
         except (RuntimeError, ValueError, IndexError) as error:
-            name, shape = type(layer).__name__, list(x.shape)
+            name, shape = type(network[index]).__name__, list(x.shape)
             raise InputError(f"layer {index} ({name}) cannot take {shape}: {error}") from error
         x = y
     return x
@@ -158,8 +159,8 @@ def propagate(
     network: nn.Sequential, lower: Tensor, upper: Tensor, precision: Precision = OWN
 ) -> Box:
     """A box around the network's output in this precision, for every lower <= x <= upper."""
-    for layer in network:
-        lower, upper = type_of(layer).enclose(layer, lower, upper, precision)
+    for _, kind, layer in steps(network):
+        lower, upper = kind.enclose(layer, lower, upper, precision)
     return lower, upper
 
 

@@ -49,6 +49,9 @@ def test_operators_meet_torchs_contract():
         (lambda x: lk.distance(x[:, :0], x[:, :0]), "at least one"),
         (lambda x: lk.distance(x, x, 8, mask=x > 0), "mask"),
         (lambda x: lk.distance(x, x, 8, tolerance=1), "tolerance"),
+        (lambda x: lk.smoothed_distance(x, x, 3), "power of two"),
+        (lambda x: lk.distance_stack(x, [(x, x[:, 0])] * 2), r"\[4, 4\] and \[4, 3\]"),
+        (lambda x: lk.distance_stack_interval(x + 1, x, [(x, x[:, 0])]), "lower <= upper"),
         (lambda x: lk.distance_interval(x + 1, x, x), "lower <= upper"),
         (lambda x: lk.topk_distance(x, x, [0.25] * 4), "1 to 3"),
         (lambda x: lk.topk_distance(x, x, [-1.0]), "negative"),
@@ -74,6 +77,9 @@ def test_threads_follow_torch_and_leave_it_alone():
             near = far.flip(1).div(9).requires_grad_()
             z = lipkernels.distance(near, far.requires_grad_(), 64, tolerance=0.01)
             results.append([y, z, *torch.autograd.grad(y.sum() + z.sum(), (x, near, far))])
+            with torch.no_grad():
+                layers = [(w, -w.amax(1)) for w in (far, far[:, :300] + 0)]
+                results[-1] += lipkernels.distance_stack_interval(near, near + 0.1, layers)
             print(panels.threads(), torch.get_num_threads())
         print(all(map(torch.equal, *results)))
     """,

@@ -203,6 +203,92 @@ def test_the_stated_bound_on_what_a_tolerance_leaves_out(both_ways, tolerance):
     assert (dense <= skipped * (1 + INPUTS * tolerance) ** (1 / p)).all()
 
 
+@pytest.mark.parametrize("device", ["numba"], indirect=True)
+@pytest.mark.parametrize(("p", "tolerance"), [(16, 0.3), (256, 2**-24)])
+@pytest.mark.parametrize("make", CASES.values(), ids=CASES)
+def test_a_smoothed_distance_has_the_exact_value_and_the_lp_gradient(both_ways, make, p, tolerance):
+    x, _, w = make()
+    ours = with_gradients(lambda x, w: lk.smoothed_distance(x, w, p, tolerance=tolerance).add_(0))
+    smooth = with_gradients(lambda x, w: lk.distance(x, w, p, tolerance=tolerance))
+    exact = reference.distance(x, w, math.inf, None, 0)
+    for found, expected in zip(both_ways(ours, x, w), both_ways(smooth, x, w), strict=False):
+        assert_close(found[0], exact, atol=4e-38, rtol=0, equal_nan=True)
+        if tolerance < 1e-6:
+            assert_close(found[1:], expected[1:], atol=2e-6 * p, rtol=1e-6 * p, equal_nan=True)
+
+
+def by_reference(ends, layers):
+    for w, bias in layers:
+        ends = [end + bias for end in reference.interval(ends[0], ends[-1], w)]
+    return ends
+
+
+def stacks(x, upper, layers):
+    found = lk.distance_stack(x, layers), *lk.distance_stack_interval(x, upper, layers)
+    expected = by_reference([x], layers)[0], *by_reference([x, upper], layers)
+    assert_close(found, expected, atol=0, rtol=0, equal_nan=True)
+
+
+def layers_after(x, w):
+    """The first layer, a trained one and a narrow one. Each bias centres its outputs."""
+    layers = []
+    for weight in w, trained(1, INPUTS, 80)[2][:, : len(w)].contiguous(), torch.randn(3, 80):
+        x = reference.distance(x, weight, math.inf, None, 0)
+        layers.append((weight, -x.nan_to_num().median(0).values))
+        x = x + layers[-1][1]
+    return layers
+
+
+@pytest.fixture
+def stacked(monkeypatch):
+    """Forces skipping on, and records whether each stack ran at once."""
+    real, outcomes = sparse.stack, []
+
+    def stack(*arguments):
+        outcomes.append((result := real(*arguments)) is not None)
+        return result
+
+    monkeypatch.setattr(cost, "pays", lambda *_, **__: True)
+    monkeypatch.setattr(sparse, "stack", stack)
+    return outcomes
+
+
+@pytest.mark.parametrize("make", CASES.values(), ids=CASES)
+def test_a_stack_has_the_bits_of_its_layers(stacked, make):
+    x, upper, w = make()
+    stacks(x, upper, layers_after(x, w.repeat(5, 1)[:90]))
+    assert len(stacked) == 2
+
+
+@pytest.mark.parametrize("row", [0, 127, 128, 1023, 1024, 1199])
+@pytest.mark.parametrize("sign", [-1, 1])
+def test_one_sample_needs_a_quiet_input_of_a_hidden_layer(stacked, row, sign):
+    """Neuron QUIET copies input QUIET, so only its range tells the second layer to look."""
+    x, upper, w = trained(1200, INPUTS, 90)
+    w[QUIET], w[QUIET, QUIET] = 0, -50
+    x[row, QUIET] = upper[row, QUIET] = 9 * sign
+    stacks(x, upper, layers_after(x, w))
+    assert stacked == [True, True]
+
+
+@pytest.mark.parametrize("value", [math.nan, math.inf, -3e38])
+@pytest.mark.parametrize("part", [0, 1], ids=["weight", "bias"])
+@pytest.mark.parametrize("depth", range(3))
+def test_a_stack_passes_on_values_that_are_not_ordinary(stacked, depth, part, value):
+    x, upper, w = trained(outputs=90)
+    layers = layers_after(x, w)
+    layers[depth][part].view(-1)[QUIET if depth < 2 else -1] = value
+    stacks(x, upper, layers)
+
+
+def test_a_stack_with_a_dense_layer_inside_runs_one_layer_at_a_time(stacked):
+    x, upper, w = trained(outputs=90)
+    layers = layers_after(x, w)
+    layers[1] = torch.zeros(200, 90), torch.zeros(200)
+    stacks(x, upper + 9, [*layers[:2], (torch.randn(3, 200), torch.zeros(3))])
+    assert not stacked[1]
+
+
 def test_cost_picks_skipping_for_trained_weights_and_large_batches_only():
     x, _, w = trained(512, 512, 512)
     assert sparse.compute(sparse.LARGEST, x, x, w) is not None

@@ -96,9 +96,8 @@ def workspace(name: str, *shape: int, dtype: type = np.float32) -> Array:
     return np.ndarray(shape, dtype, buffers[name])
 
 
-def groups(x: Tensor) -> list[slice]:
+def groups(batch: int, inputs: int) -> list[slice]:
     """The runs of samples to transpose at once. Each starts at a block, and has ROWS or more."""
-    batch, inputs = x.shape
     size = min(_GROUP_ROWS, max(_GROUP_VALUES // inputs // BLOCK, 2) * BLOCK)
     starts = range(0, max(batch - BLOCK, 1), size)
     return list(itertools.starmap(slice, itertools.pairwise([*starts, batch])))

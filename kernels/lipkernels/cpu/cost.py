@@ -11,7 +11,7 @@ from lipkernels.cpu.tile import BLOCK, LANES, WIDTH
 _NEURONS, _SAMPLES = 4, 32  # the estimate tries this many of each
 _FEWEST_PAIRS = 1 << 23  # under this, the estimate itself would show
 # Cycles, measured on one processor: for a call, to transpose a vector, and to select from one.
-_CALL, _TRANSPOSE, _SELECT = 200_000, 12, 16
+_CALL, _TRANSPOSE, _SELECT = 200_000, 20, 16
 _CACHED = 1 << 18  # values in a block that fits the second-level cache
 _LEAST_RATIO = 0.25  # a lower cut keeps nearly every input
 _ZERO = np.float32(0)

@@ -7,7 +7,8 @@ every input that was left out is smaller, whatever the first cut was.
 """
 
 import math
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from numba import prange
@@ -15,7 +16,15 @@ from torch import Tensor
 
 from lipkernels.cpu import cost, selection, terms
 from lipkernels.cpu import tile as t
-from lipkernels.cpu.blocks import HUGE, difference, groups, transposed, workspace, write_back
+from lipkernels.cpu.blocks import (
+    HUGE,
+    Blocks,
+    difference,
+    groups,
+    transposed,
+    workspace,
+    write_back,
+)
 from lipkernels.cpu.machine import FLUSH_TO_ZERO, swap_flushing
 from lipkernels.cpu.panels import Array, inline, kernel, launch, leaf, threads
 from lipkernels.cpu.tile import BLOCK, LANES, ROWS, WIDTH
@@ -24,6 +33,7 @@ from lipkernels.reference import TINY
 LARGEST, FARTHEST, INTERVAL, RANKED_SUM, RANKING, NORM = range(6)
 _CYCLES = {LARGEST: 0.8, FARTHEST: 1.5, INTERVAL: 2, NORM: 0.5}  # for a vector of pairs, if dense
 _FEWEST = 4  # inputs in a first list
+_NO_VALUES, _ONE = np.empty(0, np.float32), np.float32(1)
 _SLACK = np.float32(0.04)  # a cut drops this share further, so that it seldom drops again
 
 
@@ -112,6 +122,10 @@ def _compute(
     elif kind == NORM:
         result = _norm(a, kept, weights, levels, masked, reach)
         last = result * t.full(ratio)
+        if len(tiles) > 1:
+            top = _largest(a, kept, weights)
+            t.put(tiles[1], row, top)
+            last = t.smaller(last, top)
     elif kind == RANKED_SUM:
         _stack_gaps(a, c, kept, weights, stack)
         result = terms.weighted_sum(stack, coefficients)
@@ -139,13 +153,26 @@ def _lower(cuts: Array, floors: Any, tops: Array, ends: int) -> bool:
     return dropped
 
 
+@inline
+def _pass_on(result: Any, bias: float, values: Array, ends: Array, block: int, j: int) -> None:
+    """Store neuron j's outputs as the next layer's input j, and keep its range."""
+    t.put(values[block], j, result + t.full(bias))
+    low, high = t.least(result) + bias, t.greatest(result) + bias
+    if not block or low < ends[0, j]:
+        ends[0, j] = low
+    if not block or high > ends[1, j]:
+        ends[1, j] = high
+
+
 @leaf
-def _sweep(job: Any, data: Any, neurons: Any, scratch: Any, first: int, last: int) -> bool:
+def _sweep(job: Any, data: Any, to: Any, neurons: Any, scratch: Any, first: int, last: int) -> bool:
     """Compute neurons first to last. False if a weight is NaN or not under HUGE.
 
     Their lists lie end to end in `lists`, and are made again from their cuts once that is full.
+    Inside a stack it returns False then, since the dense kernel is faster.
     """
-    (a, c, w, lows, highs, out, offset), (cuts, tops, spans) = data, neurons
+    (a, c, w, lows, highs), (cuts, tops, spans) = data, neurons
+    out, offset, bias, onward, onward_ends = to
     reach, lists, weights, tiles, stack, places = scratch
     inputs, ends, used = w.shape[1], len(lows), 0
     fewest = max(len(job[1]), len(tiles), _FEWEST)
@@ -163,6 +190,8 @@ def _sweep(job: Any, data: Any, neurons: Any, scratch: Any, first: int, last: in
                         if not block:
                             cut[end], tops[j, end] = selection.first_cut(reach, end, fewest)
                     if used + inputs + selection.SPARE > len(lists):
+                        if len(onward):
+                            return False
                         used = 0
                         for other in range(first, last):
                             spans[other, 0] = -1
@@ -178,6 +207,9 @@ def _sweep(job: Any, data: Any, neurons: Any, scratch: Any, first: int, last: in
                 stale = _lower(cut, floors, tops[j], ends)
                 if not stale:
                     break
+            for plane in range(len(onward)):
+                result = t.get(tiles[plane], j % WIDTH)
+                _pass_on(result, bias[j], onward[plane], onward_ends[plane], block, j)
             if j + 1 == last or (j + 1) % WIDTH == 0:
                 for plane in range(len(out)):
                     write_back(tiles[plane], out[plane], offset + block * BLOCK, j - j % WIDTH)
@@ -198,6 +230,9 @@ def _run(
     highs: Array,
     out: Array,
     offset: int,
+    bias: Array,
+    onward: Array,
+    onward_ends: Array,
     cuts: Array,
     tops: Array,
     spans: Array,
@@ -212,7 +247,8 @@ def _run(
         own, mode = np.intp(thread), swap_flushing(FLUSH_TO_ZERO if levels else 0)
         failed += not _sweep(
             (kind, coefficients, levels, masked, ratio),
-            (a, c, w, lows, highs, out, offset),
+            (a, c, w, lows, highs),
+            (out, offset, bias, onward, onward_ends),
             (cuts, tops, spans),
             (reach[own], lists[own], weights[own], tiles[own], stacks[own, 0], stacks[own, 1]),
             own * strips // count * WIDTH,
@@ -220,6 +256,46 @@ def _run(
         )
         swap_flushing(mode)
     return not failed
+
+
+class _Job(NamedTuple):
+    kind: int
+    coefficients: Array = _NO_VALUES
+    levels: int = 0
+    masked: bool = False
+    ratio: np.float32 = _ONE
+
+
+class _Destination(NamedTuple):
+    """Results go to out[:, offset:], or with `bias` added to the next layer of a stack."""
+
+    out: Array
+    offset: int = 0
+    bias: Array = _NO_VALUES
+    onward: Array = np.empty((0, 0, 0, 0), np.float32)  # each result's `Blocks.values`
+    onward_ends: Array = np.empty((0, 0, 0), np.float32)  # and its `Blocks.ends`
+
+
+def _layer(
+    job: _Job, ranks: int, first: Blocks, second: Blocks, w: Tensor, to: _Destination
+) -> bool:
+    (outputs, inputs), count = w.shape, threads()
+    lows, highs = second.ends[:1], first.ends[1:]
+    if job.kind == INTERVAL:  # the far end swaps the bounds
+        lows, highs = np.vstack([lows, first.ends[:1]]), np.vstack([highs, second.ends[1:]])
+    neurons = *np.empty((2, outputs, 2), np.float32), np.empty((outputs, 2), np.intp)
+    room = (outputs // count + WIDTH) * inputs // 2 + selection.SPARE
+    (reach := workspace("reach", count, len(lows), selection.padded(inputs))).fill(-1)
+    lists = workspace("kept", count, room, dtype=np.int32), workspace("weights", count, room)
+    tiles = workspace("tiles", count, len(to.out) + len(to.onward), WIDTH, BLOCK)
+    stacks = workspace("stacks", count, 2, max(ranks, 2) * ROWS, LANES)
+    data = first.values, second.values, w, lows, highs
+    return launch(_run, *job, *data, *to, *neurons, reach, *lists, tiles, stacks)
+
+
+def _both(a: Tensor, c: Tensor, rows: slice, mask: Tensor | None = None) -> tuple[Any, Any]:
+    first = transposed("a", a, rows, mask)
+    return first, first if a.data_ptr() == c.data_ptr() else transposed("c", c, rows)
 
 
 def compute(
@@ -233,35 +309,52 @@ def compute(
     p: float = 1,
     mask: Tensor | None = None,
     tolerance: float = 1,
+    with_largest: bool = False,
 ) -> Tensor | None:
     """[results, batch, out], or None where the dense kernel is faster or meets a NaN.
 
     A NORM may leave out the terms of its sum of powers that are under `tolerance` times that sum.
+    `with_largest` adds the largest gap to it, as a second result.
     """
     levels, ratio = int(math.log2(p)), tolerance ** (1 / p)
     cycles = _CYCLES.get(kind, 3 + ranks) + levels / 2
     if not cost.pays(a, c, w, cycles, ranks, ratio, both_ends=kind == INTERVAL):
         return None
-    (outputs, inputs), count = w.shape, threads()
-    planes, ends = {INTERVAL: (2, 2), RANKING: (ranks, 1)}.get(kind, (1, 1))
-    weights = np.empty(0, np.float32) if coefficients is None else coefficients
-    job = kind, weights, levels, mask is not None, np.float32(ratio)
-    neurons = *np.empty((2, outputs, 2), np.float32), np.empty((outputs, 2), np.intp)
-    room = (outputs // count + WIDTH) * inputs // 2 + selection.SPARE
-    (reach := workspace("reach", count, ends, selection.padded(inputs))).fill(-1)
-    lists = workspace("kept", count, room, dtype=np.int32), workspace("weights", count, room)
-    tiles = workspace("tiles", count, planes, WIDTH, BLOCK)
-    stacks = workspace("stacks", count, 2, max(ranks, 2) * ROWS, LANES)
-    out = a.new_empty(planes, a.shape[0], outputs)
-    for rows in groups(a):
-        first = transposed("a", a, rows, mask)
-        second = first if a.data_ptr() == c.data_ptr() else transposed("c", c, rows)
-        if not (first and second):
-            return None
-        lows, highs = second.ends[:1], first.ends[1:]
-        if kind == INTERVAL:  # the far end swaps the bounds
-            lows, highs = np.vstack([lows, first.ends[:1]]), np.vstack([highs, second.ends[1:]])
-        data = first.values, second.values, w, lows, highs, out, rows.start
-        if not launch(_run, *job, *data, *neurons, reach, *lists, tiles, stacks):
+    weights = _NO_VALUES if coefficients is None else coefficients.numpy(force=True)
+    job = _Job(kind, weights, levels, mask is not None, np.float32(ratio))
+    out = a.new_empty(
+        {INTERVAL: 2, RANKING: ranks}.get(kind, 1 + with_largest), a.shape[0], w.shape[0]
+    )
+    for rows in groups(*a.shape):
+        first, second = _both(a, c, rows, mask)
+        to = _Destination(out.numpy(), rows.start)
+        if not (first and second and _layer(job, ranks, first, second, w, to)):
             return None
     return out
+
+
+def stack(ends: Sequence[Tensor], layers: Sequence[tuple[Tensor, Tensor]]) -> Tensor | None:
+    """[ends, batch, out] from points or boxes, or None where one layer at a time is better.
+
+    Between the layers, which are pairs of weights and biases, the values stay transposed.
+    """
+    kind, a, c = INTERVAL if len(ends) == 2 else LARGEST, ends[0], ends[-1]
+    if not cost.pays(a, c, layers[0][0], _CYCLES[kind], both_ends=kind == INTERVAL):
+        return None
+    out = a.new_empty(len(ends), len(a), len(layers[-1][0]))
+    for rows in groups(len(a), max(w.shape[1] for w, _ in layers)):
+        first, second = _both(a, c, rows)
+        if not (first and second):
+            return None
+        for depth, (w, bias) in enumerate(layers[:-1]):
+            name = f"layer {depth % 2}"
+            values = workspace(name, len(ends), len(first.values), len(w), BLOCK)
+            ranges = workspace(name + " ends", len(ends), 2, len(w))
+            to = _Destination(out.numpy()[:0], 0, bias.numpy(force=True), values, ranges)
+            if not (_layer(_Job(kind), 1, first, second, w, to) and abs(ranges).max() < HUGE):
+                return None
+            first, second = (Blocks(values[end], ranges[end]) for end in (0, -1))
+        to = _Destination(out.numpy(), rows.start)
+        if not _layer(_Job(kind), 1, first, second, layers[-1][0], to):
+            return None
+    return out.add_(layers[-1][1])

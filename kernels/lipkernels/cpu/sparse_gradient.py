@@ -140,7 +140,7 @@ def gradients(
         workspace("tiles", count, _STRIP, BLOCK),
         workspace("stacks", count, _STRIP, WIDTH),
     )
-    for rows in groups(x):
+    for rows in groups(*x.shape):
         inputs, scales = transposed("a", x, rows, mask), transposed("c", scale, rows)
         if not (inputs and scales and (weights := transposed("grad", grad, rows))):
             return None
