@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lipkernels import dispatch
-from lipkernels.operators import Smoothed, ops
+from lipkernels.operators import SmoothedDistance, ops
 from lipkernels.reference import MASK_ROWS
 
 Layers = Sequence[tuple[Tensor, Tensor]]  # weights [out, in] and biases [out]
@@ -86,7 +86,9 @@ def smoothed_distance(x: Tensor, w: Tensor, p: float, *, tolerance: float = 0.0)
     """
     _check(w, x)
     _check_power(p, tolerance)
-    return distance(x, w) if math.isinf(p) else Smoothed.apply(x, w, float(p), float(tolerance))
+    if math.isinf(p):
+        return distance(x, w)
+    return SmoothedDistance.apply(x, w, float(p), float(tolerance))
 
 
 def distance_interval(lower: Tensor, upper: Tensor, w: Tensor) -> tuple[Tensor, Tensor]:

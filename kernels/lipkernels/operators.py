@@ -118,7 +118,7 @@ def _distance_gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return dx if need_x else None, dw if need_w else None, None, None, None
 
 
-class Smoothed(torch.autograd.Function):
+class SmoothedDistance(torch.autograd.Function):
     """The l-infinity distance with the lp distance's gradient. One CPU kernel can give both."""
 
     @staticmethod

@@ -114,7 +114,7 @@ def test_the_narrow_tile_for_processors_without_avx512():
         f"""
         import pytest
         from lipkernels.cpu import tile
-        status = pytest.main([*{tests}, "-qk", "numba", "-p", "no:cacheprovider"])
+        status = pytest.main([*{tests}, "-qk", "numba or stack", "-p", "no:cacheprovider"])
         print(tile.LANES, status.value)
     """,
         **narrow,

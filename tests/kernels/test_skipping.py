@@ -262,7 +262,7 @@ def test_a_stack_has_the_bits_of_its_layers(stacked, make):
 
 @pytest.mark.parametrize("row", [0, 127, 128, 1023, 1024, 1199])
 @pytest.mark.parametrize("sign", [-1, 1])
-def test_one_sample_needs_a_quiet_input_of_a_hidden_layer(stacked, row, sign):
+def test_one_sample_needs_a_quiet_input_inside_a_stack(stacked, row, sign):
     """Neuron QUIET copies input QUIET, so only its range tells the second layer to look."""
     x, upper, w = trained(1200, INPUTS, 90)
     w[QUIET], w[QUIET, QUIET] = 0, -50

@@ -40,7 +40,7 @@ def _kept(
             for i in range(inputs):
                 above, below = a[b, i] - weights[i], weights[i] - c[b, i]
                 top = max(top, np.float32(above if above > below else below).view(np.int32))
-            gap = np.int32(top).view(np.float32)
+            gap = float(np.int32(top).view(np.float32))
             least, mean = min(least, gap), mean + gap / _SAMPLES
         cut = np.float32((least - (mean - least) / 2) * ratio)  # other samples go lower still
         for i in range(inputs):

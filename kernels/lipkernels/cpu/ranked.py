@@ -83,11 +83,12 @@ def _ranking(
 
 
 def ranked_sum(a: Tensor, c: Tensor, w: Tensor, coefficients: Tensor) -> Tensor:
-    job = {"ranks": len(coefficients), "coefficients": coefficients}
-    if (y := sparse.compute(sparse.RANKED_SUM, a, c, w, **job)) is not None:
+    ranks = len(coefficients)
+    y = sparse.compute(sparse.RANKED_SUM, a, c, w, ranks=ranks, coefficients=coefficients)
+    if y is not None:
         return y[0]
     y = a.new_empty(len(a), len(w))
-    stacks = scratch(max(len(coefficients), 2) * ROWS)
+    stacks = scratch(max(ranks, 2) * ROWS)
     launch(_ranked_sum, a, c, w, coefficients, y, scratch(w.shape[1]), stacks)
     return y
 

@@ -29,7 +29,7 @@ def prefetch_weights(w: Array, j: int, first: int, last: int) -> None:
 
 
 @inline
-def find_reach(w: Array, low: Array, high: Array, reach: Array) -> float:
+def find_reach(w: Array, low: Array, high: Array, reach: Array) -> np.float32:
     """Fill `reach`, and return the largest |w|, which is NaN if any is."""
     size = np.int32(0)
     for i in range(len(w)):
@@ -53,7 +53,7 @@ def first_cut(reach: Array, end: int, groups: int) -> tuple[float, float]:
 
 
 @inline
-def select(reach: Array, cuts: Array, inputs: int, kept: Array) -> int:
+def select(reach: Array, cuts: Array, inputs: int, kept: Array) -> np.intp:
     """List in `kept` each i with reach[end, i] >= cuts[end] for some end. Return the count."""
     count = np.uintp(0)
     for first in range(0, inputs, WORD):

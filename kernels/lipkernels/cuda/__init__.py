@@ -66,17 +66,15 @@ def distance_backward(
     program, dx, dw = distance_program(p), torch.empty_like(x), torch.empty_like(w)
     ratio, cost, todo_x, todo_w = tolerance ** (1 / p), 4 + 3 * _levels(p) // 2, None, None
     most = skipping.longest_list(x, w, cost, ratio)
-    turned = (scale.T.contiguous(), grad.T.contiguous()) if need_w or most else ()
+    turned = [scale.T.contiguous(), grad.T.contiguous()] if need_w or most else []
     if most:
         samples, _, ends = skipping.transposed(x, x)
         cuts = ratio / turned[0].amax(1)
         cuts += turned[1].sum(1) * 0  # a gradient that is not finite keeps every input
         given, sizes = (samples, ends, w, *turned, cuts, mask), (len(x), *w.shape)
         if need_x:
-            todo_x, neurons = (
-                skipping.flags(x, x.shape[1]),
-                skipping.longest_list(x, w, cost, ratio, len(w)),
-            )
+            todo_x = skipping.flags(x, x.shape[1])
+            neurons = skipping.longest_list(x, w, cost, ratio, len(w))
             runtime.launch(
                 program, "sparse_gradient", x.shape[1], *given, dx, todo_x, *sizes, neurons, 1
             )

@@ -37,8 +37,9 @@ def report(
         )
     chosen = choose_device(device)
     print(f"{describe(chosen)}; torch {torch.__version__}")
+    own_options: dict[str, tuple[object]] = {"kernels": (shape,), "trained": (checkpoint,)}
     for name in suite or known:
-        arguments = chosen, *{"kernels": [shape], "trained": [checkpoint]}.get(name, [])
+        arguments = chosen, *own_options.get(name, ())
         for title, rows in resolve(known.get(name, name), "suite")(*arguments):
             table = tabulate(rows, "keys", "pipe", floatfmt=".4g", missingval="-")
             print(f"\n{title}\n\n{table}", flush=True)

@@ -63,8 +63,9 @@ def _fixed_cost(device: torch.device) -> Rows:
     rows = []
     for name in "radius", "interval":
         once = functools.partial(certify, model, certifier=name)
-        calls = {"certify": once, "BatchCertifier": BatchCertifier(model, x, certifier=name)}
-        jobs = {key: functools.partial(f, x, eps=0.1, search=False) for key, f in calls.items()}  # type: ignore[arg-type]
+        kept = BatchCertifier(model, x, certifier=name)
+        calls: dict[str, Callable[..., Any]] = {"certify": once, "BatchCertifier": kept}
+        jobs = {key: functools.partial(f, x, eps=0.1, search=False) for key, f in calls.items()}
         times = {key: 1000 * median_seconds(job, device) for key, job in jobs.items()}
         rows.append({"certifier": name, **times})
     return rows

@@ -53,7 +53,7 @@ class _Bench:
                 rows.append({"backend": name})
         return rows
 
-    def overhead(self, backend: backends.Backend) -> Rows:
+    def overhead(self, backend: LinfDist) -> Rows:
         row = self.row(backend)
         with torch.profiler.profile() as profile:
             _, seconds = self.rate(backend, 2 * _SECONDS)
