@@ -59,7 +59,8 @@ class OrthogonalNet(Backend):
 
     def loss(self, x: Tensor, goal_at: GoalAt, progress: float) -> Tensor:
         features = self.network[1:-1](self.network[0](x).to(training_dtype(x.device)))
-        logits, head = self.network[-1](features.float()), self.network[-1].get_parameter("weight")
+        head, bias = self.network[-1].parameters()
+        logits = (head @ features.T.float()).T + bias  # its gradient keeps the batch last in memory
         goal = goal_at(logits)
         constants = (goal.matrix @ (head @ head.T) * goal.matrix).sum(2).clamp_min(1e-18).sqrt()
         return self.criterion(goal, logits, constants / self.task.std, progress)

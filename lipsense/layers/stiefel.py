@@ -19,10 +19,10 @@ _MEAN_RATE = 0.1  # the share of each batch in the running mean
 
 
 class StiefelLayer(nn.Module):
-    """y = W patch - mean + bias, where W has orthonormal rows or columns, whichever are fewer.
+    """y = W (patch - mean) + bias, where W has orthonormal rows or columns, whichever are fewer.
 
-    The mean is that of W patch: the batch's in training mode, and a running one in eval mode. The
-    product runs in the input's dtype.
+    The mean patch is the batch's in training mode, and a running one in eval mode. It passes no
+    gradient. The product runs in the input's dtype.
     """
 
     axes: ClassVar[int]  # after the channels
@@ -35,7 +35,7 @@ class StiefelLayer(nn.Module):
         self.kernel_size, inputs = kernel_size, in_channels * kernel_size**self.axes
         self.weight = nn.Parameter(nn.init.orthogonal_(torch.empty(out_channels, inputs)))
         self.bias = nn.Parameter(torch.zeros(out_channels))
-        self.register_buffer("running_mean", torch.zeros(out_channels))
+        self.register_buffer("running_mean", torch.zeros(inputs))
 
     def forward(self, x: Tensor) -> Tensor:
         size = self.kernel_size
@@ -49,12 +49,13 @@ class StiefelLayer(nn.Module):
         lengths = (n for cells in grid for n in (cells, size))
         split = x.movedim(0, -1).reshape(x.shape[1], *lengths, len(x))
         patches = split.permute(0, *range(2, split.ndim, 2), *range(1, split.ndim, 2))
-        y = self.weight.to(x.dtype) @ patches.flatten(self.axes + 1).flatten(0, self.axes)
-        mean = self.running_mean
+        patches = patches.flatten(self.axes + 1).flatten(0, self.axes)
+        weight, mean = self.weight.to(x.dtype), self.running_mean
         if self.training and len(x):
-            mean = distributed.mean(y.sum(1).to(mean.dtype) / y.shape[1])
-            self.running_mean.lerp_(mean.detach(), _MEAN_RATE)
-        y += (self.bias - mean).to(y.dtype)[:, None]
+            mean = distributed.mean(patches.detach().sum(1).to(mean.dtype) / patches.shape[1])
+            self.running_mean.lerp_(mean, _MEAN_RATE)
+        shift = self.bias - weight @ mean.to(x.dtype)
+        y = (weight @ patches).add_(shift.to(x.dtype)[:, None])
         return y.view(len(y), *grid, len(x)).movedim(-1, 0)
 
 

@@ -17,7 +17,7 @@ class RollChannels(Rearrangement):
 
 @rewrites(layers.StiefelLinear, layers.StiefelConv1d, layers.StiefelConv2d)
 def _stiefel(layer: StiefelLayer) -> list[nn.Module]:
-    bias, size = layer.bias - layer.running_mean, layer.kernel_size
+    bias, size = layer.bias - layer.weight @ layer.running_mean, layer.kernel_size
     if not layer.axes:
         return [dense(layer.weight, bias)]
     kernel = layer.weight.unflatten(1, (-1, *[size] * layer.axes))
