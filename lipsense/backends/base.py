@@ -38,7 +38,8 @@ class Recipe:
     warm_up: float = 0.0  # the share of training over which the rate climbs
     linear_tail: float | None = None  # if set, the rate holds, then falls over this last share
     vector_share: float | None = None  # if set, biases and gains take this share, and no decay
-    muon_rate: float = 0.025  # the weights of Stiefel layers train by `StiefelMuon`, at this rate
+    muon_rate: float = 0.04  # the weights of Stiefel layers train by `StiefelMuon`, at this rate
+    distortion: float = 0.0  # the strength of `distort`, on colour images that may be shifted
 
     def rate_at(self, progress: float) -> float:
         climb = min(0.05 + progress / self.warm_up, 1) if self.warm_up else 1

@@ -35,7 +35,8 @@ def _convolutions(inputs: int, channels: int) -> list[nn.Module]:
 class RadiusLoss:
     """The cross-entropy of each rival's certified radius: its margin over its constant."""
 
-    def __init__(self, task: Task) -> None:
+    def __init__(self, task: Task, cap: float = 0.0) -> None:
+        self.cap = cap
         *_, self.aim, temperature = _TUNING[task.norm]
         spread = task.std * (math.sqrt(math.prod(task.input_shape)) if task.norm == "l2" else 1)
         self.eps, self.temperature = task.eps, max(temperature * task.eps, spread / 200)
@@ -44,7 +45,7 @@ class RadiusLoss:
         radii = goal.margins(logits) / (constants + 1e-9)
         # A rival that is already close is charged less, so hopeless samples do not rule the loss.
         charge = radii.detach().clamp(0, self.eps) * (self.aim * min(progress / 0.3, 1))
-        return goal.cross_entropy((radii - charge) / self.temperature)
+        return goal.cross_entropy((radii - charge) / self.temperature, self.cap)
 
 
 class GroupSortNet(Backend):

@@ -1,6 +1,8 @@
 """`orthogonal`: a convolutional l2 network in which every layer is one orthogonal matrix."""
 
+import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
@@ -12,12 +14,24 @@ from lipsense.devices import training_dtype
 from lipsense.layers.muon import retract, stiefel_weights
 
 Stages = Sequence[Sequence[int]]
-# preset: the channels of each stage's layers, dense widths, batch size, training samples
-_PRESETS: dict[str, tuple[Stages, Sequence[int], int, int]] = {
-    "quick": ([[32, 32], [96, 96], [256]], [512], 512, 400_000),
-    "standard": ([[32, 32], [96, 96], [256]], [512], 512, 4_000_000),
-    "paper": ([[32, 32], [96, 96], [256]], [512], 512, 30_000_000),
+
+
+@dataclass(frozen=True)
+class _Preset:
+    stages: Stages  # the channels of each stage's layers
+    widths: Sequence[int]  # of the dense layers
+    samples: int
+    batch_size: int
+    distortion: float
+    temperature: float  # as a share of the inputs' spread in l2
+
+
+_PRESETS = {
+    "quick": _Preset([[16], [48, 48], [128]], [256] * 2, 400_000, 512, 0.0, 0.01),
+    "standard": _Preset([[24, 24], [64, 64], [160]], [256] * 3, 2_000_000, 512, 0.7, 0.01),
+    "paper": _Preset([[32, 32], [80, 80, 80], [192]], [384] * 3, 6_000_000, 512, 1.0, 0.014),
 }
+_CAP = 0.3  # of the cross-entropy
 
 
 def _convolutions(shape: Sequence[int], stages: Stages) -> list[nn.Module]:
@@ -42,20 +56,23 @@ class OrthogonalNet(Backend):
     """Stiefel layers and a free last layer, trained on each rival's certified l2 radius."""
 
     def __init__(self, task: Task) -> None:
-        stages, widths, batch_size, samples = _PRESETS[task.preset]
-        shape = task.input_shape
+        preset, shape = _PRESETS[task.preset], task.input_shape
         network = nn.Sequential(layers.Affine.normalise(task.mean, task.std))
         if len(shape) in (2, 3):
-            network.extend(_convolutions(shape, stages))
+            network.extend(_convolutions(shape, preset.stages))
         features = network.append(nn.Flatten()).eval()(torch.zeros(1, *shape)).shape[1]
-        for width in widths:
+        for width in preset.widths:
             network.extend([layers.StiefelLinear(features, width), layers.HalfAbs(width)])
             features = width
         network.append(nn.Linear(features, task.sensors))
-        recipe = Recipe(samples, batch_size, 0.005, linear_tail=1.0)
+        recipe = Recipe(
+            preset.samples, preset.batch_size, 0.005, linear_tail=1.0, distortion=preset.distortion
+        )
         super().__init__(task, network.train(), "radius", recipe)
-        self.criterion = RadiusLoss(task)
-        self.criterion.aim, self.criterion.temperature = 1.8, 1.05 * task.eps
+        self.criterion = loss = RadiusLoss(task, _CAP)
+        spread = task.std * math.sqrt(math.prod(shape))
+        loss.temperature = max(loss.temperature, preset.temperature * spread)
+        loss.aim = 1 + 0.75 * loss.temperature / max(task.eps, loss.temperature / 2)
 
     def loss(self, x: Tensor, goal_at: GoalAt, progress: float) -> Tensor:
         features = self.network[1:-1](self.network[0](x).to(training_dtype(x.device)))

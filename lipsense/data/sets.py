@@ -61,5 +61,6 @@ class Dataset:
             down, right = torch.randint(2 * self.shift + 1, (2, len(x)), device=x.device)
             x = windows[torch.arange(len(x), device=x.device), :, down, right]
         if self.flip:
-            x = x.flip(3).where(torch.rand(len(x), 1, 1, 1, device=x.device) < 0.5, x)
+            mirrored = torch.rand(len(x), 1, 1, 1, device=x.device) < 0.5
+            x = x.lerp(x.flip(3), mirrored.to(x.dtype))  # exact, and quicker than `where`
         return x

@@ -15,6 +15,7 @@ from lipsense.io.resuming import ResumeStore
 from lipsense.layers import Affine
 from lipsense.model import Classifier
 from lipsense.reasoning.decision import Reasoner
+from lipsense.training.distortion import distort
 from lipsense.training.loop import optimise
 from lipsense.training.objective import Objective
 
@@ -28,8 +29,10 @@ class _Preprocessing:
     """Augments and scales a backend's inputs. Images keep their scale. Each feature of a vector is
     centred and scaled, so that none moves by more than eps and none dominates the others."""
 
-    def __init__(self, data: Dataset, eps: float) -> None:
+    def __init__(self, data: Dataset, eps: float, distortion: float = 0.0) -> None:
         self.data, self.domain, self.scaling = data, data.domain, nn.Sequential()
+        is_photo = data.shift and data.train.shape[0] == 3 and data.domain == (0, 1)
+        self.distortion = distortion if is_photo else 0.0
         if len(data.train.shape) == 1:
             spread, centre = torch.std_mean(data.train.for_statistics().double(), 0, correction=0)
             units = torch.tensor(data.units or 1.0, dtype=torch.float64).expand_as(spread)
@@ -41,6 +44,8 @@ class _Preprocessing:
 
     def __call__(self, x: Tensor) -> Tensor:
         x = self.data.augment(x)
+        if self.distortion:
+            x = distort(x, self.distortion)
         return (self.scaling.to(x.device)(x.double()) if self.scaling else x).float()
 
 
@@ -109,7 +114,8 @@ def train(
         data.train.to_unless_on_disk(device),
         Objective(reasoner, device, learn_weights),
     )
-    inputs, epoch = _Preprocessing(data, backend.task.eps), _balanced_epoch(data.train.y.cpu())
+    inputs = _Preprocessing(data, backend.task.eps, recipe.distortion)
+    epoch = _balanced_epoch(data.train.y.cpu())
 
     def loss_on(rows: Tensor, progress: float) -> Tensor:
         batch = split[epoch[rows]].to(device)
