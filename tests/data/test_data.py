@@ -3,6 +3,7 @@
 import gzip
 import shutil
 import struct
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -49,6 +50,12 @@ def test_augmentation_only_shifts(digits):
     assert torch.equal(
         digits.augment(image.expand(200, -1, -1, -1)).unique(dim=0), shifts.unique(dim=0)
     )
+
+
+def test_mirroring_is_exact(digits):
+    image = torch.rand(1, 3, 4, 5)
+    found = replace(digits, shift=0, flip=True).augment(image.expand(50, -1, -1, -1))
+    assert torch.equal(found.unique(dim=0), torch.cat([image, image.flip(3)]).unique(dim=0))
 
 
 def test_mnist_from_a_data_folder(reference):

@@ -42,7 +42,9 @@ def counted(monkeypatch, owner, name, fail_at, error):
     return calls
 
 
-@pytest.mark.parametrize("backend", ["sortnet", "groupsort", "interval-net", "cnn-ibp"])
+@pytest.mark.parametrize(
+    "backend", ["sortnet", "groupsort", "orthogonal", "interval-net", "cnn-ibp"]
+)
 def test_ctrl_c_in_training_changes_no_bit(request, folder, tmp_path, monkeypatch, capsys, backend):
     if backend == "cnn-ibp":
         request.getfixturevalue("lirpa")
