@@ -39,8 +39,8 @@ class SortNetWithHead(_Subsampled):
         head, last = self.network[self.depth : -1], self.network[-1]
         features = self.network[: self.depth](x)
         goal = goal_at(self.network[self.depth :](features))
-        reach = 1.1 * self.task.eps / self.task.std * min(2 * progress, 1)
-        lower, upper = propagate(head, features - reach, features + reach)  # a 1-Lipschitz body
+        reach = 1.1 * self.gain * self.task.eps / self.task.std * min(2 * progress, 1)
+        lower, upper = propagate(head, features - reach, features + reach)
         centre, spread = ((lower + upper) / 2).float(), ((upper - lower) / 2).float()
         loss = goal.dense_loss(last.get_parameter("weight"), spread)
         return goal.cross_entropy(goal.margins(last(centre)) - loss)

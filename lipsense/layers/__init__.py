@@ -2,9 +2,16 @@
 
 from lipsense.layers.affine import Affine
 from lipsense.layers.branches import Concat, Residual
+from lipsense.layers.centering import BatchCentering
 from lipsense.layers.distance import LinfDistance, SortNetLayer
 from lipsense.layers.groupsort import GroupSort, MaxMin, Sort
-from lipsense.layers.linear import AOLConv2d, OrthogonalConv2d, OrthogonalLinear, RowL1Linear
+from lipsense.layers.linear import (
+    AOLConv2d,
+    OrthogonalConv2d,
+    OrthogonalLinear,
+    RowL1Conv2d,
+    RowL1Linear,
+)
 from lipsense.layers.moves import Pad, Permute, Slice
 from lipsense.layers.muon import StiefelMuon
 from lipsense.layers.pooling import Centering2d, L2Pool2d, ScaledGlobalAvgPool2d
@@ -24,6 +31,7 @@ __all__ = [
     "AOLConv2d",
     "Abs",
     "Affine",
+    "BatchCentering",
     "Centering2d",
     "Concat",
     "ConcatReLU",
@@ -39,6 +47,7 @@ __all__ = [
     "Regions",
     "Residual",
     "RollChannels",
+    "RowL1Conv2d",
     "RowL1Linear",
     "ScaledGlobalAvgPool2d",
     "Slice",

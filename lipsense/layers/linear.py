@@ -115,6 +115,32 @@ class ConstrainedConv2d(nn.Module):
         return filled(layer, self.kernel(), self.bias)
 
 
+class RowL1Conv2d(ConstrainedConv2d):
+    """A convolution whose filters have unit l1 norm: 1-Lipschitz in l-infinity.
+
+    The weights are a signed square of the parameters, which favours sparse filters.
+    """
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: int,
+        stride: int = 1,
+        padding: int = 0,
+    ) -> None:
+        super().__init__(in_channels, out_channels, kernel_size, stride, padding)
+        nn.init.normal_(self.weight)
+
+    def kernel(self) -> Tensor:
+        squares = self.weight * self.weight.abs()
+        return F.normalize(squares.flatten(1), p=1, dim=1).view(squares.shape)
+
+    def forward(self, x: Tensor) -> Tensor:
+        # Max-pooling, which usually follows, is several times faster with the channels last.
+        return super().forward(x.contiguous(memory_format=torch.channels_last))
+
+
 class OrthogonalConv2d(ConstrainedConv2d):
     """An orthogonal map of each patch, at a stride equal to the patch size: 1-Lipschitz in l2."""
 

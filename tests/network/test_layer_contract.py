@@ -97,6 +97,8 @@ TABLE = [  # the shape of a sample, and a layer that takes it
     ((4, 6), lambda: chain(layers.StiefelConv1d(4, 14, 3), layers.HalfAbs(14))),
     (IMAGE, lambda: chain(layers.StiefelConv2d(4, 6, 2), layers.StiefelConv2d(6, 3))),
     (VECTOR, lambda: layers.RowL1Linear(12, 5)),
+    (IMAGE, lambda: layers.RowL1Conv2d(4, 6, 3, 2, 1)),
+    (IMAGE, lambda: layers.BatchCentering(4)),
     (VECTOR, lambda: layers.MaxMin()),
     (VECTOR, lambda: nn.ReLU6()),
     (SIGNAL, lambda: nn.BatchNorm1d(4)),

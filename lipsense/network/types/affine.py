@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from lipsense.errors import InputError
-from lipsense.layers import Affine
+from lipsense.layers import Affine, BatchCentering
 from lipsense.network import block_patterns, blocks
 from lipsense.network.lipschitz import LipschitzBound, largest
 from lipsense.network.precision import Precision
@@ -85,6 +85,11 @@ def normalisation(
 def _batch_norm(layer: nn.BatchNorm1d | nn.BatchNorm2d) -> list[nn.Module]:
     parts = layer.running_mean, layer.running_var, layer.weight, layer.bias
     return [normalisation(*parts, layer.eps)]
+
+
+@rewrites(BatchCentering)
+def _batch_centering(layer: BatchCentering) -> list[nn.Module]:
+    return [Affine(1.0, -layer.running_mean)]
 
 
 @function("neg")

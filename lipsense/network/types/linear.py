@@ -159,7 +159,8 @@ class Conv2d(_Weighted):
         return [blocks.rearrangement(pad, x), blocks.convolution(weight, bias, layer.stride)]
 
 
-@rewrites(layers.AOLConv2d, layers.OrthogonalConv2d, layers.OrthogonalLinear, layers.RowL1Linear)
+@rewrites(layers.AOLConv2d, layers.OrthogonalConv2d, layers.RowL1Conv2d)
+@rewrites(layers.OrthogonalLinear, layers.RowL1Linear)
 def _constrained(layer: Any) -> list[nn.Module]:
     return [layer.plain()]
 
