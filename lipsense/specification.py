@@ -77,6 +77,19 @@ class Goal:
         """What the margins can lose if the last dense layer's inputs move by up to `reach`."""
         return ((self.matrix @ weight).abs() @ reach[:, :, None])[:, :, 0]
 
+    def l1_norms(self, weight: Tensor) -> Tensor:
+        """What the margins can lose if each input of the last dense layer moves by up to 1."""
+        rows = self.matrix.flatten(0, 1)
+        if not rows.is_cpu:  # looking for repeats would stall a GPU
+            return (self.matrix @ weight).abs().sum(2)
+        # A batch repeats a few rows many times. A projection finds them faster than sorting rows.
+        direction = torch.arange(1, rows.shape[1] + 1, dtype=torch.float64).square().sin()
+        keys, places = (rows.detach().double() * direction).sum(1).unique(return_inverse=True)
+        last = torch.zeros_like(keys, dtype=torch.long)
+        last.scatter_reduce_(0, places, torch.arange(len(rows)), "amax")
+        norms = (rows[last] @ weight).abs().sum(1)
+        return norms.index_select(0, places).view(self.matrix.shape[:2])
+
     def worst(self, margins: Tensor) -> Tensor:
         """[batch, views]: the margin against the closest rival."""
         return margins.unflatten(1, (-1, self.rivals)).amin(2)

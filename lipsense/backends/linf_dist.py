@@ -120,8 +120,8 @@ class _WeightedSums(nn.Module):
     def loss(self, distances: Tensor, goal_at: GoalAt, progress: float) -> Tensor:
         weight = self.weight * _DENSE_SCALE
         goal = goal_at(logits := nn.functional.linear(distances, weight, self.bias * _DENSE_SCALE))
-        constants = (goal.matrix @ weight).abs().sum(2)
-        lower = goal.margins(logits) - constants * (self.reach * min(progress / _RAMP, 1))
+        reach = self.reach * min(progress / _RAMP, 1)
+        lower = goal.margins(logits) - reach * goal.l1_norms(weight)
         return goal.cross_entropy(lower, _CAP * min(2 * progress, 1) + 1e-3)
 
     def plain(self) -> nn.Module:
