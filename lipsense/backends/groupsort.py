@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from lipsense import layers
+from lipsense.backends import fronts
 from lipsense.backends.base import Backend, GoalAt, Recipe, Task
 from lipsense.specification import Goal
 
@@ -51,32 +52,42 @@ class RadiusLoss:
 class GroupSortNet(Backend):
     """Orthogonal layers in l2, rows of unit l1 norm in l-infinity, and a free last layer.
 
-    It trains on each rival's certified radius, the margin over the tight pairwise constant.
+    In l-infinity it reads a photograph through learned filters. It trains on each rival's
+    certified radius, the margin over the tight pairwise constant.
     """
 
     def __init__(self, task: Task) -> None:
         channels, widths, samples = _PRESETS[task.preset]
         rate, batch_size, *_ = _TUNING[task.norm]
         shape, is_l2 = task.input_shape, task.norm == "l2"
-        network = nn.Sequential(layers.Affine.normalise(task.mean, task.std))
+        network, self.gain = nn.Sequential(layers.Affine.normalise(task.mean, task.std)), 1.0
+        if filtered := not is_l2 and fronts.is_photograph(task):
+            front = fronts.filters(task)
+            network, self.gain = nn.Sequential(*front.layers), front.gain
         if is_l2 and len(shape) == 3 and shape[0] > 1 and min(shape[1:]) >= 16:
             network.extend(_convolutions(shape[0], channels))
-        features = network.append(nn.Flatten())(torch.zeros(1, *shape)).shape[1]
+        features = network.append(nn.Flatten()).eval()(torch.zeros(1, *shape)).shape[1]
         dense = layers.OrthogonalLinear if is_l2 else layers.RowL1Linear
         for inputs, outputs in itertools.pairwise([features, *widths]):
-            network.extend([dense(inputs, outputs), layers.GroupSort(2 if is_l2 else 4)])
+            centring = [layers.BatchCentering(outputs)] * filtered
+            network.extend([dense(inputs, outputs), *centring, layers.GroupSort(2 if is_l2 else 4)])
         network.append(nn.Linear(widths[-1], task.sensors))
-        super().__init__(task, network, "radius", Recipe(samples, batch_size, rate))
+        super().__init__(task, network.train(), "radius", Recipe(samples, batch_size, rate))
         self.criterion = RadiusLoss(task)
+        if filtered:  # photographs are never all told apart, which suits a softer loss
+            self.criterion.temperature = max(self.criterion.temperature, task.eps)
 
-    def _constants(self, matrix: Tensor) -> Tensor:
+    def _constants(self, goal: Goal) -> Tensor:
         """The dual norm of each margin's row of the last layer."""
-        head, is_l2 = self.network[-1].get_parameter("weight"), self.task.norm == "l2"
-        if is_l2 and len(head) < head.shape[1]:
+        head, matrix = self.network[-1].get_parameter("weight"), goal.matrix
+        if self.task.norm == "linf":
+            return goal.l1_norms(head)
+        if len(head) < head.shape[1]:
             return (matrix @ (head @ head.T) * matrix).sum(2).clamp_min(1e-18).sqrt()
-        return (matrix @ head).norm(2 if is_l2 else 1, dim=2)
+        return (matrix @ head).norm(dim=2)
 
     def loss(self, x: Tensor, goal_at: GoalAt, progress: float) -> Tensor:
         logits = self.network(x)
         goal = goal_at(logits)
-        return self.criterion(goal, logits, self._constants(goal.matrix) / self.task.std, progress)
+        constants = self._constants(goal) * self.gain / self.task.std
+        return self.criterion(goal, logits, constants, progress)

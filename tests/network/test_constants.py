@@ -84,6 +84,7 @@ def test_average_pooling(layer):
     ("layer", "shape", "norm"),
     [
         (layers.RowL1Linear(9, 14), [9], "linf"),
+        (layers.RowL1Conv2d(2, 5, 3, 2, 1), [2, 6, 6], "linf"),
         (layers.OrthogonalLinear(9, 14), [9], "l2"),
         (layers.OrthogonalLinear(14, 9), [14], "l2"),
         (layers.OrthogonalConv2d(2, 5, 2), [2, 6, 6], "l2"),
