@@ -30,6 +30,11 @@ def for_device(kind: str) -> ModuleType:
     return reference
 
 
+def skipping_on_cpu() -> ModuleType:
+    """The CPU kernels that have no counterpart on other devices."""
+    return importlib.import_module("lipkernels.cpu.sparse")
+
+
 def can_skip_dispatcher(x: Tensor, w: Tensor) -> bool:
     """Whether these are plain CPU float32 matrices that no autograd, tracer or transform follows.
 

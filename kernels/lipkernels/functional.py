@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -33,6 +34,13 @@ def _check_power(p: float, tolerance: float) -> None:
         raise ValueError(f"p must be a power of two from 2 to 1024, or infinity, got {p}")
     if not 0 <= tolerance < 1:
         raise ValueError(f"the tolerance must be at least 0 and under 1, got {tolerance}")
+
+
+def _kernels(w: Tensor, *inputs: Tensor, ranks: int = 1) -> Any:
+    """The torch operators or, where nothing needs torch's dispatcher, the functions behind them."""
+    if all(dispatch.can_skip_dispatcher(x, w) for x in inputs):
+        return dispatch.implementation(inputs[0], w, ranks=ranks)
+    return ops
 
 
 def _any_above(lower: Tensor, upper: Tensor) -> bool:
@@ -95,7 +103,7 @@ def distance_interval(lower: Tensor, upper: Tensor, w: Tensor) -> tuple[Tensor, 
     """The least and greatest `distance(x, w)` over lower <= x <= upper, rounding included."""
     _check(w, lower, upper)
     lower, upper = _ordered(lower, upper)
-    return ops.interval(lower, upper, w)
+    return _kernels(w, lower, upper).interval(lower, upper, w)
 
 
 def _stack_at_once(ends: Sequence[Tensor], layers: Layers) -> Tensor | None:
@@ -110,9 +118,7 @@ def _stack_at_once(ends: Sequence[Tensor], layers: Layers) -> Tensor | None:
     )
     if not (fits and dispatch.can_skip_dispatcher(ends[0], ends[-1])):
         return None
-    from lipkernels.cpu import sparse  # it loads Numba
-
-    return sparse.stack(ends, layers)
+    return dispatch.skipping_on_cpu().stack(ends, layers)
 
 
 def _plus(y: Tensor, bias: Tensor) -> Tensor:
@@ -142,7 +148,8 @@ def distance_stack_interval(lower: Tensor, upper: Tensor, layers: Layers) -> tup
 def topk_distance(x: Tensor, w: Tensor, coefficients: Sequence[float]) -> Tensor:
     """y[b, j] = sum_r coefficients[r] * (r-th largest |x[b] - w[j]|). Differentiable in x and w."""
     _check(w, x)
-    return ops.ranked_sum(x, x, w, _coefficients(coefficients, w))
+    weights = _coefficients(coefficients, w)
+    return _kernels(w, x, ranks=len(weights)).ranked_sum(x, x, w, weights)
 
 
 def topk_distance_interval(
@@ -152,7 +159,8 @@ def topk_distance_interval(
     _check(w, lower, upper)
     lower, upper = _ordered(lower, upper)
     weights = _coefficients(coefficients, w)
-    return ops.ranked_sum(lower, upper, w, weights), ops.ranked_sum(upper, lower, w, weights)
+    ranked_sum = _kernels(w, lower, upper, ranks=len(weights)).ranked_sum
+    return ranked_sum(lower, upper, w, weights), ranked_sum(upper, lower, w, weights)
 
 
 def group_sort(x: Tensor, size: int = 2) -> Tensor:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lipkernels.dispatch import can_skip_dispatcher, implementation
+from lipkernels.dispatch import can_skip_dispatcher, implementation, skipping_on_cpu
 
 ops = torch.ops.lipkernels
 
@@ -125,8 +125,7 @@ class SmoothedDistance(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, w: Tensor, p: float, tolerance: float) -> Tensor:
         both = None
         if can_skip_dispatcher(x, w):
-            from lipkernels.cpu import sparse  # it loads Numba
-
+            sparse = skipping_on_cpu()
             both = sparse.compute(sparse.NORM, x, x, w, p=p, tolerance=tolerance, with_largest=True)
         if both is None:
             smooth = ops.distance(x, w, p, None, tolerance)

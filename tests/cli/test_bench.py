@@ -78,7 +78,7 @@ def tiny(monkeypatch, digits):
     [
         ("kernels", [12, 2]),
         ("shapes", [2]),
-        ("trained", [4, 2]),
+        ("trained", [1, 2]),
         ("training", [len(backends.BACKENDS), 1, 2]),
         ("certifiers", [4, 2, 2, 4]),
         ("reasoning", [3, 3]),

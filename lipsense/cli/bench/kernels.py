@@ -1,9 +1,10 @@
 """The kernels beside the fastest ways to write them in plain torch."""
 
+import contextlib
 import functools
 import math
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +21,16 @@ MAX_PAIRS = 1 << 30  # the peers may hold several tensors of every pair
 
 
 compile_static = functools.partial(torch.compile, dynamic=False)
+
+
+@contextlib.contextmanager
+def compiling() -> Iterator[None]:
+    """Starts `torch.compile` afresh. If it fails, as without a C++ compiler, the bench goes on."""
+    try:
+        torch.compiler.reset()
+        yield
+    except torch._dynamo.exc.TorchDynamoException as error:
+        print(f"torch.compile failed: {str(error).splitlines()[0]}", file=sys.stderr)
 
 
 @dataclass(frozen=True)
@@ -147,11 +158,8 @@ def measure(case: Case, shape: Sequence[int], device: torch.device) -> dict[str,
 
     fewer = _peers_batch(shape, device)
     ours, eager, compiled = rate(case.ours, batch), rate(case.eager, fewer), None
-    try:
-        torch.compiler.reset()
+    with compiling():
         compiled = rate(case.compiled, fewer)
-    except torch._dynamo.exc.TorchDynamoException as error:  # it needs a C++ compiler
-        print(f"torch.compile failed: {str(error).splitlines()[0]}", file=sys.stderr)
     return {
         "operator": case.name,
         "lipsense": ours,

@@ -1,11 +1,13 @@
 """Distance layers with trained weights, on real images, where most pairs can be skipped."""
 
 import functools
-import math
+import itertools
+from typing import Any
 
 import torch
 from torch import Tensor
 
+import lipkernels
 from lipsense.attack import pgd
 from lipsense.cli.bench import kernels
 from lipsense.cli.bench.certifiers import foolbox_pgd
@@ -23,30 +25,33 @@ _STEPS, _IMAGES = 40, 500
 _BUDGETS = 1e-5, 0.3  # at the first, nothing breaks, so neither attack stops early
 
 
+def _in_plain_torch(x: Tensor, layers: list[tuple[Tensor, Tensor]]) -> Tensor:
+    for w, bias in layers:
+        x = kernels.largest_gap(x, w) + bias
+    return x
+
+
 @torch.no_grad()
 def _layers(model: Classifier, x: Tensor, device: torch.device) -> Rows:
-    """Each layer gets the inputs that the model gives it, and both sides add its bias."""
-    seconds: dict[str, tuple[float, float]] = {}
-    for index, layer in enumerate(model.network):
-        if type(layer) is LinfDistance:
-            x = x.to(layer.weight.dtype)
-            torch.compiler.reset()
-            peer = functools.partial(kernels.compile_static(_layer), x, layer.weight, layer.bias)
-            jobs = functools.partial(layer.exact, x), peer
-            ours, theirs = (median_seconds(job, device) for job in jobs)
-            seconds[f"{index}: {layer.in_features} to {layer.out_features}"] = ours, theirs
-        x = run(model.network[index : index + 1], x)
-    if not seconds:
+    """The model's first run of distance layers, on the inputs that the model gives it."""
+    network = model.network
+    before = list(itertools.takewhile(lambda layer: type(layer) is not LinfDistance, network))
+    stack = list(
+        itertools.takewhile(lambda layer: type(layer) is LinfDistance, network[len(before) :])
+    )
+    if not stack:
         raise InputError("the suite trained needs a model with LinfDistance layers")
-    ours, theirs = map(math.fsum, zip(*seconds.values(), strict=True))
-    return [
-        {"layer": name, "lipsense": 1000 * a, "torch.compile": 1000 * b, "speed-up": b / a}
-        for name, (a, b) in (seconds | {"all": (ours, theirs)}).items()
-    ]
-
-
-def _layer(x: Tensor, w: Tensor, bias: Tensor) -> Tensor:
-    return kernels.largest_gap(x, w) + bias
+    x = run(network[: len(before)], x).float()
+    layers: list[Any] = [(layer.weight, layer.bias) for layer in stack]
+    widths = ", ".join(map(str, [x.shape[1], *(len(w) for w, _ in layers)]))
+    ours = 1000 * median_seconds(lambda: lipkernels.distance_stack(x, layers), device)
+    row = {"widths": widths, "lipsense": ours}
+    with kernels.compiling():
+        peer = functools.partial(kernels.compile_static(_in_plain_torch), x, layers)
+        torch.testing.assert_close(peer(), lipkernels.distance_stack(x, layers), rtol=0, atol=0)
+        theirs = 1000 * median_seconds(peer, device)
+        row |= {"torch.compile": theirs, "speed-up": theirs / ours}
+    return [row]
 
 
 def _attacks(model: Classifier, x: Tensor, device: torch.device) -> Rows:
