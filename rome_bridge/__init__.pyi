@@ -7,3 +7,5 @@ from .models.ensemble import Ensemble as Ensemble
 from .models.link import Link as Link
 from .models.storage import load as load
 from .models.storage import save as save
+from .rays import certify_scrambled as certify_scrambled
+from .scrambler import Scrambler as Scrambler

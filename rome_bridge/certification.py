@@ -217,13 +217,29 @@ class PreparedReceiver:
         )
 
 
-def _checked(receiver: nn.Module, signal: Tensor) -> Ensemble:
+def _fresh_ensemble(receiver: nn.Module, signal: Tensor) -> Ensemble:
     """A fresh ensemble, which catches parts that were swapped in, hooked or set out of range."""
     if type(receiver) is not Ensemble:
         return Ensemble([as_classifier(receiver, signal)])
     for module in receiver, *(receiver.detector.modules() if receiver.detector else ()):
         refuse_hooks(module)
     return Ensemble(*(getattr(receiver, name) for name in receiver.stored))
+
+
+def checked(
+    receiver: nn.Module, reception: Reception, psr_db: float, threat: str, noise: str, name: str
+) -> tuple[ReceiverCertifier, Reception]:
+    """The certifier `name` and the reception, from a user's arguments."""
+    if torch.as_tensor(psr_db).ndim:
+        raise InputError("certify takes one PSR; compare max_psr_db with one for each sample")
+    if not _SEARCHED[0] <= psr_db <= _SEARCHED[1]:
+        raise InputError(f"the PSR must be from {_SEARCHED[0]:g} to {_SEARCHED[1]:g} dB: {psr_db}")
+    if not isinstance(reception, Reception):
+        raise InputError("certify takes a Reception, such as Channel()(encoder(images))")
+    reception = reception[torch.arange(len(reception))]  # a copy is no inference tensor
+    signal = reception.received
+    how = _fresh_ensemble(receiver, signal), signal, name, threat_named(threat), noise
+    return ReceiverCertifier.build(*how), reception
 
 
 @torch.inference_mode(False)  # auto_LiRPA needs ordinary tensors
@@ -245,15 +261,6 @@ def certify(
     certified. The search for `max_psr_db` costs 14 bounds a sample; without `search` only `psr_db`
     is tried.
     """
-    if torch.as_tensor(psr_db).ndim:
-        raise InputError("certify takes one PSR; compare max_psr_db with one for each sample")
-    if not _SEARCHED[0] <= psr_db <= _SEARCHED[1]:
-        raise InputError(f"the PSR must be from {_SEARCHED[0]:g} to {_SEARCHED[1]:g} dB: {psr_db}")
-    if not isinstance(reception, Reception):
-        raise InputError("certify takes a Reception, such as Channel()(encoder(images))")
-    reception = reception[torch.arange(len(reception))]  # a copy is no inference tensor
-    signal = reception.received
-    how = _checked(receiver, signal), signal, certifier, threat_named(threat), noise
-    prepared = PreparedReceiver(ReceiverCertifier.build(*how), reception)
+    prepared = PreparedReceiver(*checked(receiver, reception, psr_db, threat, noise, certifier))
     best = prepared.largest_psr() if search else prepared.proven(float(psr_db))
     return prepared.certificate(float(psr_db), best)

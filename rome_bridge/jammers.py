@@ -60,6 +60,29 @@ class Gaussian:
 
 
 @dataclass(frozen=True)
+class OneSymbol:
+    """All of the budget on the first symbol."""
+
+    threat: Threat = ENERGY
+
+    def __call__(self, reception: Reception, labels: Tensor, psr_db: Power) -> Tensor:
+        spike = torch.zeros_like(reception.sent.flatten(1))
+        spike[:, 0] = self.threat.budget(psr_db, reception)
+        return reception.jammed(spike.view_as(reception.sent))
+
+
+@dataclass(frozen=True)
+class Tone:
+    """The same value on every symbol."""
+
+    threat: Threat = ENERGY
+
+    def __call__(self, reception: Reception, labels: Tensor, psr_db: Power) -> Tensor:
+        steady, budget = torch.ones_like(reception.sent), self.threat.budget(psr_db, reception)
+        return reception.jammed(_at_full_power(self.threat, steady, budget))
+
+
+@dataclass(frozen=True)
 class Generated:
     """A generator's output, which knows neither the signal nor the channel's draw."""
 

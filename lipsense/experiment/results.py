@@ -65,7 +65,8 @@ class Results(RunFolder):
             "certify_seconds": outcome.seconds,
             **fields,
         }
-        stem = file_stem(*(row[key] for key in (*self.report.keys, "seed")))
+        keys = [key for key in (*self.report.keys, "seed") if row[key] is not False]
+        stem = file_stem(*(key if row[key] is True else row[key] for key in keys))
         row["certificates"] = f"certificates/{stem}.csv"
         columns = {"index": index, "label": labels, "prediction": found.prediction}
         columns |= {"radius": found.radius} | {n: getattr(outcome, n).int() for n in FLAGS} | extra

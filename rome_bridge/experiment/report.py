@@ -9,7 +9,8 @@ from lipsense.reporting.panels import draw, points
 from lipsense.reporting.tables import Row, Table, grouped, left_out, summary
 from rome_bridge.experiment.evaluation import SEARCHED
 
-_LINE = ("backend", "encoder", "receiver", "psr_db", "samples")
+_LINE = ("backend", "encoder", "receiver", "scrambled", "psr_db", "samples")
+_CONTROLS = "codeword", "undefended"
 ACCURACY = "PSR (dB)", "accuracy (%)"
 
 
@@ -24,6 +25,8 @@ def table(rows: list[Row]) -> Table:
         by_certifier = grouped(group, ["certifier"])
         row, seeds = group[0], by_certifier[0]
         line = {key: row[key] for key in _LINE[:3]}
+        if any(each["scrambled"] for each in rows):
+            line["scrambled"] = "yes" if row["scrambled"] else "no"
         line |= {"PSR dB": f"{row['psr_db']:g}", "samples": str(row["samples"])} | left_out(row)
         if row["confidence"]:
             line["confidence %"] = f"{100 * row['confidence']:g}"
@@ -55,6 +58,8 @@ def _certified(results: Results, rows: list[Row], panel: str, series: str) -> li
         limits.append(np.where(found["clean"] == 1, found["max_psr_db"], -np.inf).max(0))
     ordered, span = np.sort(np.concatenate(limits)), (min(powers) - 1, max(powers) + 1)
     searched = any(row["certifier"] in SEARCHED for row in rows)
+    if rows[0]["scrambled"]:
+        span = span[0], max(powers)  # rays are walked no further
     xs = np.union1d(ordered.clip(*span), span) if searched else np.unique(powers)
     ys = (100 * (1 - np.searchsorted(ordered, xs) / len(ordered))).tolist()
     style = {"steps" if searched else "dots": True}
@@ -63,18 +68,18 @@ def _certified(results: Results, rows: list[Row], panel: str, series: str) -> li
 
 def plots(results: Results) -> dict[str, bytes]:
     whole, single, times = [], [], []
-    for group in grouped(results.rows, _LINE[:3]):
-        backend, encoder, receiver = (group[0][key] for key in _LINE[:3])
-        panel = f"{backend}, {encoder} encoder"
-        if receiver != "codeword":
+    for group in grouped(results.rows, _LINE[:4]):
+        backend, encoder, receiver, scrambled = (group[0][key] for key in _LINE[:4])
+        panel = f"{backend}, {encoder} encoder" + ", scrambled" * scrambled
+        if receiver not in _CONTROLS and not scrambled:
             single += _certified(results, _largest(group), panel, receiver)
-        if receiver not in ("ensemble", "codeword"):
+        if receiver not in ("ensemble", *_CONTROLS):
             continue
         for row, jammer in itertools.product(_largest(group), ("apg", "pgd")):
             at = [row["psr_db"]], [100 * row["jammers"][jammer]]
             whole += [points(panel, ACCURACY, f"under {jammer.upper()}", *at)[0] | {"dots": True}]
         for same in map(_largest, grouped(group, ["certifier"])):
-            name, place = same[0]["certifier"], f"{backend}\n{encoder}"
+            name, place = same[0]["certifier"], f"{backend}\n{encoder}" + "\nscrambled" * scrambled
             label = f"certified by {name}, {same[0]['samples']} samples"
             whole += _certified(results, same, panel, label)
             spent = list(map(_milliseconds, same))

@@ -16,25 +16,30 @@ from lipsense.model import Classifier
 from lipsense.rules import reasoner_for
 from rome_bridge.certification import ReceiverCertifier
 from rome_bridge.channel import symbol_count
-from rome_bridge.experiment.evaluation import Trial, evaluate
+from rome_bridge.experiment.evaluation import SEARCHED, Trial, evaluate
 from rome_bridge.experiment.report import REPORT
 from rome_bridge.experiment.scenario import Scenario
+from rome_bridge.experiment.scrambled import evaluate_scrambled
 from rome_bridge.experiment.settings import JammingSettings
 from rome_bridge.jammers import Gaussian, Generated, Jammer
 from rome_bridge.models import storage
 from rome_bridge.models.ensemble import Ensemble
 from rome_bridge.models.link import Link, LinkMetadata
 from rome_bridge.models.networks import DecidingEncoder
-from rome_bridge.training.system import RESNET, System, sensor_backend
+from rome_bridge.training.system import RESNET, System, as_receiver, sensor_backend
 from rome_bridge.training.transmitters import codeword_control, untrained_baseline
 
 _SLOW = {"cap", "crown", "alpha-crown"}
 _CONTROL = "linear", "codeword"  # the backend and encoder of the transmitter that classifies
+_UNDEFENDED = "undefended", "frozen"  # the control for scrambling: the paper's G0 alone
 
 
-def _receivers(whole: ReceiverCertifier, encoder: str) -> dict[str, ReceiverCertifier]:
-    if encoder == _CONTROL[1]:
+def _receivers(whole: ReceiverCertifier, cell: tuple[str, str]) -> dict[str, ReceiverCertifier]:
+    """The whole receiver first, and then its parts."""
+    if cell[1] == _CONTROL[1]:
         return {"codeword": whole}
+    if cell == _UNDEFENDED:
+        return {"undefended": whole}
     experts = {f"expert-{i}": whole.expert(i) for i in range(len(whole.receiver.members))}
     return {"ensemble": whole, **experts, "uniform": whole.uniform()}
 
@@ -47,6 +52,10 @@ class Jamming:
 
     def __init__(self, settings: JammingSettings) -> None:
         self.settings, self.loaded = settings, None
+        if settings.scramble and settings.noise != "received":
+            raise InputError(
+                "--scramble certifies the received signal, so it takes no --noise ball"
+            )
         if settings.checkpoint:
             self.loaded = storage.load(settings.checkpoint)
             if not isinstance(self.loaded, Link):
@@ -65,7 +74,7 @@ class Jamming:
             self.cells = [cell for cell in dict.fromkeys(pairs) if cell != (RESNET, "co-trained")]
             if not self.cells:
                 raise InputError("resnet has no certified margin to co-train an encoder on")
-            self.cells.append(_CONTROL)
+            self.cells += [_UNDEFENDED] * (settings.scramble and "frozen" in modes) + [_CONTROL]
         self.certifiers = {backend: self._certifiers(backend) for backend, _ in self.cells}
 
     def run(self) -> Results:
@@ -82,9 +91,10 @@ class Jamming:
         return results
 
     def _run_cell(self, system: System, backend: str, mode: str, results: Results) -> None:
-        alone = len(self.cells) <= 2 and len(self.settings.seed) == 1
+        links = [cell for cell in self.cells if cell not in (_CONTROL, _UNDEFENDED)]
+        alone = links == [(backend, mode)] and len(self.settings.seed) == 1
         stem = file_stem("model", backend, mode, system.seed)
-        stem = "model" if alone and (backend, mode) != _CONTROL else stem
+        stem = "model" if alone else stem
         train = functools.partial(self._link, system, backend, mode)
         path = results.model_file(stem, train, storage.save)
         cell = {"backend": backend, "encoder": mode, "seed": system.seed, "model": path.name}
@@ -107,6 +117,8 @@ class Jamming:
         """The certifiers for a backend, each tried on an untrained expert."""
         if backend == _CONTROL[0]:
             return ["radius"]  # exact for a linear receiver
+        if backend == _UNDEFENDED[0]:
+            return ["radius"]  # it is there to be attacked
         scenario, images = self.scenario, self.scenario.test.x[:1]
         if self.loaded:
             signal, expert = self.loaded.encode(images), self.loaded.receiver.members[0]
@@ -137,6 +149,8 @@ class Jamming:
         if (backend, mode) == _CONTROL:
             baseline = loaded.encoder.baseline if loaded else system.baseline()
             encoder, receiver = codeword_control(baseline, system.context(baseline.encoder).shape)
+        elif (backend, mode) == _UNDEFENDED:
+            encoder, receiver = system.baseline().encoder, as_receiver(system.baseline().classifier)
         else:
             encoder, receiver = system.encoder(backend, mode), system.receiver(backend, mode)
         metadata = LinkMetadata(
@@ -188,13 +202,14 @@ class Jamming:
             "channel": scenario.channel.name,
             "threat": scenario.threat.name,
             "noise": self.settings.noise,
+            "scrambled": False,
             "symbols": symbol_count(trial.reception.sent),
         }
         receivers: dict[str, dict[str, ReceiverCertifier]] = {}
         for certifier in self.certifiers[cell["backend"]]:
             how = trial.reception.received, certifier, scenario.threat, self.settings.noise
             whole = ReceiverCertifier.build(link.receiver, *how)
-            receivers[certifier] = _receivers(whole, cell["encoder"])
+            receivers[certifier] = _receivers(whole, (cell["backend"], cell["encoder"]))
         label = f"certify {cell['backend']}, {cell['encoder']}"
         for name in progress_bar(receivers[certifier], desc=label):
             own = [job for job in jobs if name != "uniform" or len(job[1]) == len(jobs[0][1])]
@@ -202,3 +217,11 @@ class Jamming:
                 samples = scenario.index[rows.cpu()], trial.labels[rows]
                 largest = vars(outcome.certificate)["max_psr_db"]
                 results.add(fields | {"receiver": name} | at, outcome, *samples, max_psr_db=largest)
+        if self.settings.scramble:
+            name, whole = next(iter(receivers[self.certifiers[cell["backend"]][0]].items()))
+            if whole.name not in SEARCHED:  # rays take a thousand bounds a sample
+                how = trial.reception.received, "radius", scenario.threat, "received"
+                whole = ReceiverCertifier.build(link.receiver, *how)
+            for at, outcome, columns in evaluate_scrambled(trial, whole):
+                row = fields | {"receiver": name, "scrambled": True} | at
+                results.add(row, outcome, scenario.index, trial.labels, **columns)

@@ -29,6 +29,7 @@ class JammingSettings(LinkOptions):
     psr: Sequence[float] = (-30.0, -15.0, -10.0, -7.0, -4.0)
     encoder: Sequence[str] = ()
     noise: str = "received"
+    scramble: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,6 +101,11 @@ def parse_jamming(description: str | None, argv: Sequence[str] | None) -> Jammin
         choices=["received", "ball"],
         help="centre the certificate on the received signal (default), or on the sent one with a "
         "ball that holds 99.9%% of the noise",
+    )
+    add(
+        "--scramble",
+        action="store_true",
+        help="add rows for a link that applies a secret random unitary to each message",
     )
     return JammingSettings(**parser.read(argv))
 

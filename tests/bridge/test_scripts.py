@@ -213,3 +213,17 @@ def test_the_users_own_encoder(run, tmp_path, monkeypatch):
     row = run("--own-encoder", "radio:encoder", *options)[0]
     assert row["symbols"] == 32
     assert row["certified"] > 0.7
+
+
+def test_scrambled_rows_stand_beside_the_deterministic_ones(run, tmp_path):
+    options = "--backend", "groupsort", "--encoder", "frozen", "--certifier", "radius"
+    rows = run(*options, "--psr", -15, -2, "--scramble")
+    found = {(row["receiver"], row["scrambled"], row["psr_db"]): row for row in rows}
+    assert {key[0] for key in found if key[1]} == {"ensemble", "undefended", "codeword"}
+    plain, scrambled = (found["ensemble", each, -2] for each in (False, True))
+    assert scrambled["certified"] > plain["certified"] + 0.3
+    assert (plain["confidence"], scrambled["confidence"]) == (None, 0.999)
+    assert scrambled["flip_rate"] <= scrambled["flip_bound"]
+    assert {"apg", "one-symbol"} <= scrambled["jammers"].keys()
+    assert len({row["certificates"] for row in rows}) == len(rows)
+    assert (tmp_path / "out/model.safetensors").exists()
