@@ -6,7 +6,7 @@ of rays that they do not cover to the jammer's reach bounds the chance of a flip
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -91,6 +91,7 @@ class Rays:
         self._whole, self._psr_db = PreparedReceiver(certifier, reception), psr_db
         signal, random = reception.received, np.random.default_rng()
         limit = ENERGY.equalised_budget(psr_db + 0.02, reception)  # past `psr_db` when rounded
+        limit = limit.clamp_min(1e-100)  # a jammer that cannot be heard still needs a ray
         shape, lengths = (rays, *signal.shape[1:]), [limit.new_zeros(0, rays)]
         chunk = max(1, _VALUES // math.prod(shape))
         for first in range(0, len(signal), chunk):
@@ -103,10 +104,10 @@ class Rays:
     def certificate(self, psr_db: float) -> Certificate:
         reception, rays = self._whole.reception, self._lengths.shape[1]
         powers = 20 * (self._lengths / ENERGY.equalised_budget(0, reception)[:, None]).log10()
-        powers = ((100 * powers).floor() / 100).nan_to_num(-math.inf, -math.inf, -math.inf)
+        powers = ((100 * powers).floor() / 100).nan_to_num(-math.inf, math.inf, -math.inf)
         plain = self._whole.certificate(psr_db, powers[:, self._spare].clamp_max(self._psr_db))
         bound = flip_bound((powers < psr_db).sum(1), rays)
-        return Certificate(**vars(plain) | {"confidence": CONFIDENCE}, flip_bound=bound)
+        return Certificate(**vars(replace(plain, confidence=CONFIDENCE)), flip_bound=bound)
 
 
 @torch.inference_mode(False)  # auto_LiRPA needs ordinary tensors

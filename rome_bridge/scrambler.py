@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rome_bridge.channel import as_symbols
+from rome_bridge.channel import as_signal, as_symbols
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Scrambler:
     key: int = field(default_factory=lambda: secrets.randbits(128), repr=False)
 
     def scramble(self, signal: Tensor) -> Tensor:
-        """U s, for signals [batch, ...]."""
+        """U s, for signals or complex symbols [batch, ...]."""
         return self._apply([signal], inverse=False)[0]
 
     def descramble(self, signal: Tensor) -> Tensor:
@@ -39,8 +39,10 @@ class Scrambler:
         return drawn / torch.linalg.vector_norm(drawn, dim=1, keepdim=True)
 
     def _apply(self, signals: list[Tensor], inverse: bool) -> list[Tensor]:
-        symbols = torch.stack([as_symbols(signal.double()) for signal in signals], 1)
+        symbols = torch.stack([as_symbols(as_signal(each).double()) for each in signals], 1)
         rows, _, count = symbols.shape
+        if not rows:
+            return signals
         phases = self._directions(count, rows, count, symbols).sgn()[:, None]
         symbols = symbols if inverse else symbols * phases
         for step in range(count) if inverse else reversed(range(count)):
@@ -51,4 +53,7 @@ class Scrambler:
             tail -= 2 * (tail @ mirror.conj()[..., None]) * mirror[:, None]
         symbols = symbols * phases.conj() if inverse else symbols
         pairs = zip(symbols.unbind(1), signals, strict=True)
-        return [torch.view_as_real(each).reshape(like.shape).to(like) for each, like in pairs]
+        return [
+            (each if like.is_complex() else as_signal(each)).reshape(like.shape).to(like)
+            for each, like in pairs
+        ]

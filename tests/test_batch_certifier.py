@@ -1,6 +1,9 @@
 """A certifier that users keep between batches."""
 
-from types import SimpleNamespace
+import collections
+import dataclasses
+import functools
+from types import ModuleType, SimpleNamespace
 
 import numpy as np
 import pytest
@@ -99,6 +102,64 @@ def test_it_follows_whatever_forward_can_read(edit, monkeypatch):
     certifier = BatchCertifier(net, x)
     before = certifier(x).radius
     edit(net, monkeypatch)
+    assert not torch.equal(certifier(x).radius, before)
+    assert torch.equal(certifier(x).radius, certify(net, x).radius)
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    shift: float = 0.0
+
+
+class Attributed(dict):
+    pass
+
+
+def attributed():
+    (found := Attributed()).shift = 0.0
+    return found
+
+
+def python_module():
+    (found := ModuleType("config")).shift = 0.0
+    return found
+
+
+def set_shift(holder):
+    holder.shift = 1.0
+
+
+def set_first(holder):
+    holder[0] = 1.0
+
+
+@pytest.mark.parametrize(
+    ("make", "read", "edit"),
+    [
+        *((make, lambda h: h.shift, set_shift) for make in (Slotted, attributed, python_module)),
+        (lambda: collections.deque([0.0]), lambda h: h[0], set_first),
+        (lambda: collections.UserDict({0: 0.0}), lambda h: h[0], set_first),
+        (lambda: functools.partial(sum, [0.0]), lambda h: h(), lambda h: set_first(h.args[0])),
+        (
+            lambda: lambda: 0.0,
+            lambda h: h(),
+            lambda h: setattr(h, "__code__", (lambda: 1).__code__),
+        ),
+    ],
+)
+def test_it_follows_every_kind_of_holder_and_rebuilds_only_then(make, read, edit, monkeypatch):
+    holder, x, built = make(), torch.rand(8, 3), []
+
+    class Shifted(nn.Linear):
+        def forward(self, x):
+            return super().forward(x - read(holder))
+
+    certifier = BatchCertifier(net := Shifted(3, 2), x)
+    start = certifier._start
+    monkeypatch.setattr(certifier, "_start", lambda: built.append(start()))
+    before = certifier(x).radius
+    assert not built
+    edit(holder)
     assert not torch.equal(certifier(x).radius, before)
     assert torch.equal(certifier(x).radius, certify(net, x).radius)
 

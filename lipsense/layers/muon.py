@@ -34,6 +34,7 @@ def _whitened(rows: Tensor) -> Tensor:
         product = factor * square_norm.rsqrt() if product is None else factor @ product
         if remaining:
             gram = factor @ gram @ factor
+    assert product is not None
     return product @ rows
 
 

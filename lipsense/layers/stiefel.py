@@ -54,7 +54,7 @@ class StiefelLayer(nn.Module):
         if self.training and len(x):
             mean = distributed.mean(patches.detach().sum(1).to(mean.dtype) / patches.shape[1])
             self.running_mean.lerp_(mean, _MEAN_RATE)
-        shift = self.bias - weight @ mean.to(x.dtype)
+        shift = self.bias - self.weight @ mean
         y = (weight @ patches).add_(shift.to(x.dtype)[:, None])
         return y.view(len(y), *grid, len(x)).movedim(-1, 0)
 

@@ -67,7 +67,7 @@ def copy_of(module: nn.Module) -> nn.Module:
     try:
         with Detaching():
             module = copy.deepcopy(module, libraries)
-    except TypeError as error:
+    except (NotImplementedError, TypeError) as error:
         raise InputError(f"cannot copy {name}: {error}") from None
     module.eval()
     if stuck := [place or name for place, part in module.named_modules() if part.training]:

@@ -2,10 +2,12 @@
 
 import argparse
 import dis
+import functools
 import gc
 import operator
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections import OrderedDict, deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
@@ -14,6 +16,10 @@ import torch
 from torch import Tensor, nn
 
 _LIBRARIES = {"lipkernels", "lipsense", "numpy", "torch", *sys.stdlib_module_names}
+_HOLDERS = (  # the standard types whose contents are followed
+    *(Mapping, deque, list, set, tuple, SimpleNamespace, argparse.Namespace),
+    *(CellType, MethodType, classmethod, functools.partial, property, staticmethod),
+)
 _BOOKKEEPING = set(vars(nn.Module())) - {  # nn.Module's own, which no forward pass reads
     *("_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks"),
 }
@@ -21,12 +27,22 @@ _BOOKKEEPING = set(vars(nn.Module())) - {  # nn.Module's own, which no forward p
 
 def contents(tensor: Tensor) -> np.ndarray:
     """A tensor's bytes, in the order of its indices."""
-    flat = tensor.detach().to_dense().cpu().contiguous().as_strided([tensor.numel()], [1])
+    flat = (
+        tensor.detach()
+        .to_dense()
+        .resolve_conj()
+        .resolve_neg()
+        .cpu()
+        .contiguous()
+        .as_strided([tensor.numel()], [1])
+    )
     return flat.view(torch.uint8).numpy()
 
 
 def _is_users(value: Any) -> bool:
     """Whether a class, function or Python module is the user's, so that they may edit it."""
+    if isinstance(value, ModuleType) and "-packages" in str(getattr(value, "__file__", "")):
+        return False
     name = value.__name__ if isinstance(value, ModuleType) else value.__module__
     return str(name).partition(".")[0] not in _LIBRARIES
 
@@ -46,31 +62,30 @@ def _function_reader(function: FunctionType) -> Callable[[], Iterable[Any]]:
     for each in map(function.__globals__.get, names):
         if isinstance(each, ModuleType) and _is_users(each):
             places += [(vars(each), name) for name in attributes & vars(each).keys()]
-    own = function.__defaults__, function.__closure__
-    return lambda: [*own, *(space.get(name) for space, name in places)]
+    own = operator.attrgetter("__code__", "__defaults__", "__kwdefaults__", "__closure__")
+    return lambda: [*own(function), *(space.get(name) for space, name in places)]
+
+
+def _settings_of(module: ModuleType) -> list[Any]:
+    """The values in a Python module that are not code, and the modules that it imports."""
+    return [v for name, v in vars(module).items() if not (name.startswith("__") or callable(v))]
 
 
 def _reader(value: Any) -> Callable[[], Iterable[Any]] | None:
     """A function that lists what `value` holds now, or None if there is nothing to follow."""
-    if isinstance(value, Tensor | ModuleType):
-        return None
-    if isinstance(value, dict):
-        return value.values
-    if isinstance(value, list | tuple | set):
-        return value.__iter__
-    if isinstance(value, CellType):
-        return lambda: gc.get_referents(value)  # an empty cell has no `cell_contents`
-    if isinstance(value, MethodType):
-        return lambda: (value.__func__, value.__self__)
-    if isinstance(value, property):
-        return lambda: [value.fget]
+    if type(value) in (dict, OrderedDict):
+        return lambda: [*value, *value.values()]
+    if isinstance(value, ModuleType):
+        return (lambda: _settings_of(value)) if _is_users(value) else None
     if isinstance(value, FunctionType):
         return _function_reader(value) if _is_users(value) else None
     if isinstance(value, type):
         return (lambda: [*vars(value).values(), *value.__bases__]) if _is_users(value) else None
-    is_holder = isinstance(value, nn.Module | SimpleNamespace | argparse.Namespace)
-    if (is_holder or _is_users(type(value))) and hasattr(value, "__dict__"):
+    if isinstance(value, nn.Module):
         return lambda: [*vars(value).values(), type(value)]
+    if isinstance(value, _HOLDERS) or _is_users(type(value)):
+        getattr(value, "__dict__", None)  # Python builds it on first use, which would seem a change
+        return lambda: [*gc.get_referents(value), *(value if isinstance(value, dict) else ())]
     return None
 
 
@@ -134,5 +149,5 @@ class _Copy:
         if isinstance(value, np.ndarray):
             return self.values == value.tobytes()
         if isinstance(self.values, Tensor):
-            return torch.equal(self.values, value)
+            return value.is_meta or torch.equal(self.values, value)
         return self.values == contents(value).data

@@ -10,7 +10,7 @@ from lipsense.experiment.evaluation import Outcome, check_outcome
 from lipsense.reporting.tables import Row
 from rome_bridge.certification import ReceiverCertifier
 from rome_bridge.experiment.evaluation import Trial
-from rome_bridge.jammers import OneSymbol, Pgd, Tone
+from rome_bridge.jammers import Jammer, OneSymbol, Pgd, Tone
 from rome_bridge.models.ensemble import Ensemble
 from rome_bridge.rays import Rays
 from rome_bridge.scrambler import Scrambler
@@ -22,7 +22,11 @@ def _jammed(trial: Trial, receiver: Ensemble, psr_db: float) -> dict[str, Tensor
     PGD sends what would work without the scrambler, for which it even knows the noise.
     """
     reception, threat = trial.reception, trial.threat
-    more = {"pgd": Pgd(receiver, threat), "one-symbol": OneSymbol(threat), "tone": Tone(threat)}
+    more: dict[str, Jammer] = {
+        "pgd": Pgd(receiver, threat),
+        "one-symbol": OneSymbol(threat),
+        "tone": Tone(threat),
+    }
     signals = {name: jam(reception, trial.labels, psr_db) for name, jam in more.items()}
     signals = {**trial.jammed[psr_db], **signals}
     arriving = Scrambler().descramble_all([each - reception.received for each in signals.values()])

@@ -38,6 +38,7 @@ def test_descrambling_undoes_scrambling_which_keeps_the_power():
     sent = scrambler.scramble(signal)
     assert_close(scrambler.descramble(sent), signal)
     assert_close(sent.flatten(1).norm(dim=1), signal.flatten(1).norm(dim=1))
+    assert_close(scrambler.scramble(as_symbols(signal)), as_symbols(sent))
     assert not torch.allclose(Scrambler().scramble(signal), sent, atol=0.1)
 
 
@@ -109,3 +110,9 @@ def test_too_few_rays_get_a_message_and_an_empty_batch_an_answer():
     with pytest.raises(InputError, match="at least 135"):
         certify_scrambled(half_space(2), reception, -4, rays=100)
     assert certify_scrambled(half_space(2), reception[:0], -4).flip_bound.shape == (0,)
+
+
+def test_a_jammer_that_cannot_be_heard_flips_nothing_but_a_tie():
+    signal = torch.tensor([[1.0, 0], [0, 1]])
+    cert = certify_scrambled(half_space(1), Reception(signal, signal, 0, 0), 10)
+    assert cert.certified.tolist() == [True, False]

@@ -207,3 +207,12 @@ def test_a_one_channel_module_that_keeps_an_activation(tmp_path):
     expected = net(x).argmax(1)
     assert torch.equal(certify(net, x).prediction, expected)
     assert isinstance(net.features, torch.Tensor)
+
+
+def test_a_stiefel_layer_whose_mean_cancels_on_inputs_of_another_dtype():
+    layer = layers.StiefelLinear(8, 2).eval()
+    layer.running_mean.copy_(1e4 * torch.rand(8))
+    layer.bias.data = layer.weight.data @ layer.running_mean
+    found = certify(layer, x := 1e-3 * torch.randn(200, 8, dtype=torch.float64), "l2")
+    assert found.certified.any()
+    assert (layer(x).argmax(1) == found.prediction)[found.certified].all()

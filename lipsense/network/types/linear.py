@@ -120,7 +120,7 @@ class Conv2d(_Weighted):
         *("padding", "dilation", "groups", "padding_mode"),
     )
 
-    def freeze(self, layer: nn.Conv2d) -> nn.Module:
+    def freeze(self, layer: Any) -> nn.Module:
         check_padding(layer)
         return super().freeze(layer)
 
