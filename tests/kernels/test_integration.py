@@ -123,7 +123,8 @@ def test_the_narrow_tile_for_processors_without_avx512():
 
 
 PROGRAMS = [
-    *(cuda.distance_program(p) for p in (2, 8, 64, 1024, math.inf)),
+    *(cuda.distance_program(p, 4096, 4096) for p in (2, 8, 64, 1024, math.inf)),
+    *(cuda.distance_program(p, 1, 1) for p in (8, math.inf)),
     *(cuda.ranked_program(k) for k in (1, 10, 32)),
     *(cuda.groups_program(size) for size in (2, 32)),
 ]

@@ -8,13 +8,17 @@ from torch import Tensor
 from lipkernels.cuda import runtime, skipping
 from lipkernels.cuda.runtime import THREADS, Program
 
+_TILES, _ENOUGH_TILES = (4, 2), 200
+
 
 def _levels(p: float) -> int:
     return 0 if math.isinf(p) else int(math.log2(p))
 
 
-def distance_program(p: float) -> Program:
-    return Program("distance.cu", 4, ("LEVELS", _levels(p)))
+def distance_program(p: float, rows: int, columns: int) -> Program:
+    """With the largest tiles that still fill a card, for an output of this shape."""
+    programs = [Program("distance.cu", each, ("LEVELS", _levels(p))) for each in _TILES]
+    return next((it for it in programs if it.tiles(rows, columns) >= _ENOUGH_TILES), programs[-1])
 
 
 def ranked_program(k: int) -> Program:
@@ -48,7 +52,8 @@ def _over_pairs(
 def distance(x: Tensor, w: Tensor, p: float, mask: Tensor | None, tolerance: float) -> Tensor:
     y, cost = x.new_empty(len(x), len(w)), 2 if math.isinf(p) else 4 + _levels(p)
     ratio = tolerance ** (1 / p)  # 1 at p = infinity
-    _over_pairs(distance_program(p), "distance", (x,), w, mask, y, instructions=cost, ratio=ratio)
+    program = distance_program(p, *y.shape)
+    _over_pairs(program, "distance", (x,), w, mask, y, instructions=cost, ratio=ratio)
     return y
 
 
@@ -63,7 +68,8 @@ def distance_backward(
     need_w: bool,
     tolerance: float,
 ) -> tuple[Tensor, Tensor]:
-    program, dx, dw = distance_program(p), torch.empty_like(x), torch.empty_like(w)
+    dx, dw = torch.empty_like(x), torch.empty_like(w)
+    of_x, of_w = distance_program(p, *x.shape), distance_program(p, *w.shape)
     ratio, cost, todo_x, todo_w = tolerance ** (1 / p), 4 + 3 * _levels(p) // 2, None, None
     most = skipping.longest_list(x, w, cost, ratio)
     turned = [scale.T.contiguous(), grad.T.contiguous()] if need_w or most else []
@@ -76,27 +82,26 @@ def distance_backward(
             todo_x = skipping.flags(x, x.shape[1])
             neurons = skipping.longest_list(x, w, cost, ratio, len(w))
             runtime.launch(
-                program, "sparse_gradient", x.shape[1], *given, dx, todo_x, *sizes, neurons, 1
+                of_x, "sparse_gradient", x.shape[1], *given, dx, todo_x, *sizes, neurons, 1
             )
         if need_w:
             todo_w = skipping.flags(x, len(w))
             runtime.launch(
-                program, "sparse_gradient", len(w), *given, dw.zero_(), todo_w, *sizes, most, 0
+                of_w, "sparse_gradient", len(w), *given, dw.zero_(), todo_w, *sizes, most, 0
             )
     if need_x:
         arguments = x, w, scale, grad, mask, dx, todo_x, *x.shape, len(w), 1
-        runtime.launch(program, "gradient", program.tiles(*x.shape), *arguments)
+        runtime.launch(of_x, "gradient", of_x.tiles(*x.shape), *arguments)
     if need_w:
         arguments = w, x, *turned, mask, dw, todo_w, *w.shape, len(x), 0
-        runtime.launch(program, "gradient", program.tiles(*w.shape), *arguments)
+        runtime.launch(of_w, "gradient", of_w.tiles(*w.shape), *arguments)
     return dx, dw
 
 
 def interval(lower: Tensor, upper: Tensor, w: Tensor) -> tuple[Tensor, Tensor]:
     low, high = lower.new_empty(len(lower), len(w)), lower.new_empty(len(lower), len(w))
-    _over_pairs(
-        distance_program(math.inf), "interval", (lower, upper), w, low, high, instructions=3
-    )
+    program = distance_program(math.inf, *low.shape)
+    _over_pairs(program, "interval", (lower, upper), w, low, high, instructions=3)
     return low, high
 
 
