@@ -12,7 +12,7 @@ _MOST_STAGES, _FEWEST_STAGES = (
     240,
     60,
 )  # a schedule's breaks at halves to sixths fall between stages
-_STAGE_STEPS = 40  # recording costs about as much as this many replays save
+_STAGE_STEPS = 400  # with fewer, recording would take a large share of the time
 
 
 class Replayed:
