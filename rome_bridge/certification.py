@@ -11,19 +11,19 @@ from lipsense import certification
 from lipsense.bounds import create
 from lipsense.bounds.base import Certifier
 from lipsense.bounds.interval import Interval
+from lipsense.bounds.lirpa.certifiers import AlphaCrown, Cap, Crown, CrownIbp, Ibp
 from lipsense.bounds.margins import probability_margins
 from lipsense.bounds.search import holds
 from lipsense.errors import InputError
 from lipsense.model import Classifier, as_classifier, by_class
 from lipsense.network import refuse_hooks
 from lipsense.specification import LogitBounds, Tightest
-from rome_bridge.channel import Reception, symbol_count
+from rome_bridge.channel import CONFIDENCE, ESTIMATE_RISK, Reception, as_columns, as_symbols
 from rome_bridge.models.ensemble import Ensemble
 from rome_bridge.threat import Power, Threat, threat_named
 from rome_bridge.voting import vote_margins, weight_bounds
 
 NOISES = ("received", "ball")
-CONFIDENCE = 0.999
 _SEARCHED = -100.0, 60.0  # dB
 _STEPS_A_DB = 100
 
@@ -60,6 +60,18 @@ def _ball_certifiers(
         if isinstance(certifier, Interval):  # a box gains nothing from a second ball
             break
     return found
+
+
+def _starts_from_box(certifier: Certifier) -> bool:
+    """Whether it sees a budget only through `Threat.box`, so each symbol can have its own."""
+    is_lirpa = type(certifier) in (Ibp, CrownIbp, Crown, Cap, AlphaCrown)
+    return type(certifier) is Interval or (is_lirpa and certifier.threat.norm == "linf")
+
+
+def _with_rounding(radius: Tensor, centre: Tensor) -> Tensor:
+    """Adding the jamming in float32 can round the sum out of the exact ball around a centre of
+    this length."""
+    return radius + 2.0**-20 * (radius + centre)
 
 
 def _bounded(receiver: Ensemble) -> list[Classifier]:
@@ -104,31 +116,47 @@ class ReceiverCertifier:
     def radii(self, reception: Reception, psr_db: Power) -> dict[Threat, Tensor]:
         """The radius of each ball around the centre."""
         found = {}
-        for ball, noise in self._noise_radii(reception).items():
-            radius = ball.equalised_budget(psr_db, reception) + noise
-            # Adding the jamming in float32 can round the sum out of the exact ball.
-            found[ball] = radius + 2.0**-20 * (radius + ball.least_budget(self.centre(reception)))
+        for ball in self.threat.enclosing_balls:
+            noise = self._noise_limits(reception, ball).amax(1)
+            radius = self.threat.reach(ball, psr_db, reception) + noise
+            found[ball] = _with_rounding(radius, ball.least_budget(self.centre(reception)))
         return found
+
+    def symbol_radii(self, reception: Reception, psr_db: Power) -> Tensor | None:
+        """[batch, k]: how far each symbol can move from the centre. None if all move alike."""
+        radii = self.threat.budget(psr_db, reception)[:, None] * reception.gains
+        radii = radii + self._noise_limits(reception, self.threat)
+        if radii.shape[1] == 1:
+            return None
+        return _with_rounding(radii, as_symbols(self.centre(reception).double()).abs())
 
     def centre(self, reception: Reception) -> Tensor:
         """The signal around which the certificate's balls lie."""
         return reception.received if self.noise == "received" else reception.sent
 
     def covered(self, reception: Reception) -> Tensor:
-        """The samples whose noise is one that the certificate allows for."""
-        noise = reception.received.double() - self.centre(reception)
-        inside = [ball.least_budget(noise) <= r for ball, r in self._noise_radii(reception).items()]
+        """The samples whose noise and estimate are ones that the certificate allows for."""
+        moved = as_symbols(reception.received.double() - self.centre(reception)).abs()
+        inside = [
+            (ball.limited(moved) <= self._noise_limits(reception, ball)).all(1)
+            for ball in self.threat.enclosing_balls
+        ]
         return torch.stack(inside).all(0)
 
-    def _noise_radii(self, reception: Reception) -> dict[Threat, Tensor]:
-        balls, symbols = self.threat.enclosing_balls, symbol_count(reception.sent)
-        deviation = reception.deviation
+    def _noise_limits(self, reception: Reception, ball: Threat) -> Tensor:
+        """[batch, 1] or [batch, k]: the `ball.limited` lengths by which noise and the estimate's
+        error may move the signal from the centre."""
         if self.noise == "received":
-            deviation = torch.zeros_like(deviation)
-        elif bool(deviation.isnan().any()):
+            return reception.deviation.new_zeros(len(reception), 1)
+        if bool(reception.deviation.isnan().any()):
             raise InputError('the noise of a recording is unknown, so it needs noise="received"')
-        risk = (1 - CONFIDENCE) / len(balls)
-        return {ball: deviation * ball.noise_radius(symbols, risk) for ball in balls}
+        risk, distortion = 1 - CONFIDENCE, reception.deviation.new_zeros(())
+        if reception.estimate_error is not None:
+            moduli = as_symbols(reception.sent.double()).abs() * as_columns(
+                reception.estimate_error
+            )
+            risk, distortion = risk - ESTIMATE_RISK, ball.limited(moduli)
+        return ball.noise_limits(reception, risk / len(self.threat.enclosing_balls)) + distortion
 
 
 class PreparedReceiver:
@@ -159,10 +187,14 @@ class PreparedReceiver:
         blank = functools.partial(self.reception.deviation.new_full, fill_value=-torch.inf)
         margins = blank((len(classes), len(experts), self.classes - 1))
         gaps = blank((len(classes), len(experts), len(experts)))
+        box = self.certifier.symbol_radii(self.reception, psr_db)
 
         def bounds(model: Classifier, rows: Tensor) -> LogitBounds:
-            pairs = self.prepared[model].items()
-            return Tightest.of([e.bounds(p[rows], radii[ball][rows]) for ball, (e, p) in pairs])
+            found = []
+            for ball, (engine, prepared) in self.prepared[model].items():
+                eps = box if box is not None and _starts_from_box(engine) else radii[ball]
+                found.append(engine.bounds(prepared[rows], eps[rows]))
+            return Tightest.of(found)
 
         for y, rows in by_class(classes, self.batch_size):
             for index, expert in enumerate(experts):
@@ -256,10 +288,10 @@ def certify(
     """Certify an `Ensemble`, or one network, against every jammer of at most `psr_db`.
 
     `threat` limits the jammer's mean power ("energy") or each symbol's ("peak"). With `noise`
-    "received" the jammer knows this draw of the noise; with "ball" the certificate is centred on
-    what was sent, and covers 99.9% of draws; a sample whose own draw is not among them is not
-    certified. The search for `max_psr_db` costs 14 bounds a sample; without `search` only `psr_db`
-    is tried.
+    "received" the jammer knows this draw of the noise and of the estimate's error; with "ball" the
+    certificate is centred on what was sent, and covers 99.9% of draws; a sample whose own draw is
+    not among them is not certified. The search for `max_psr_db` costs 14 bounds a sample; without
+    `search` only `psr_db` is tried.
     """
     prepared = PreparedReceiver(*checked(receiver, reception, psr_db, threat, noise, certifier))
     best = prepared.largest_psr() if search else prepared.proven(float(psr_db))

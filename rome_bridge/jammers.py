@@ -38,14 +38,23 @@ def log_odds_of_error(scores: Tensor, labels: Tensor) -> Tensor:
 
 
 def ascend(
-    loss: Callable[[Tensor], Tensor], signal: Tensor, threat: Threat, reach: Tensor, steps: int
+    loss: Callable[[Tensor], Tensor],
+    reception: Reception,
+    threat: Threat,
+    psr_db: Power,
+    steps: int,
 ) -> Tensor:
-    """A few projected steps up `loss`. Unlike `lipsense.attack`, it does not stop at success."""
+    """A few projected steps up `loss`. Unlike `lipsense.attack`, it does not stop at success.
+
+    A jammer that knows the channels undoes their phases, which leaves each symbol's gain.
+    """
+    signal, profile = reception.received, reception.profile
+    reach = threat.equalised_budget(psr_db, reception)
     change, stride = torch.zeros_like(signal), reach * min(1, 2 / steps)
     for _ in range(steps):
-        step = _at_full_power(threat, _gradient(loss, signal + change), stride)
-        change = threat.shrink(change + step, reach)
-    return signal + change
+        slopes = _gradient(loss, signal + profile * change) * profile
+        change = threat.shrink(change + _at_full_power(threat, slopes, stride), reach)
+    return signal + profile * change
 
 
 @dataclass(frozen=True)
@@ -105,7 +114,8 @@ class Fgsm:
     def __call__(self, reception: Reception, labels: Tensor, psr_db: Power) -> Tensor:
         signs = _gradient(lambda y: log_odds_of_error(self.victim(y), labels), reception.received)
         reach = self.threat.equalised_budget(psr_db, reception)
-        return reception.received + _at_full_power(self.threat, signs.sign(), reach)
+        change = _at_full_power(self.threat, signs.sign(), reach)
+        return reception.received + reception.profile * change
 
 
 @dataclass(frozen=True)
@@ -137,8 +147,7 @@ class Pgd:
         def loss(signal: Tensor) -> Tensor:
             return log_odds_of_error(self.victim(signal), labels)
 
-        reach = self.threat.equalised_budget(psr_db, reception)
-        return ascend(loss, reception.received, self.threat, reach, self.steps)
+        return ascend(loss, reception, self.threat, psr_db, self.steps)
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,9 @@
 Descrambling turns any such jammer into a uniformly random direction. A ray is one draw of that
 direction from the received signal. Certified balls cover a ray as far as they can, and the number
 of rays that they do not cover to the jammer's reach bounds the chance of a flip.
+
+The direction must be independent of the received signal. It is where the noise is white and the
+equaliser's error is one factor for all symbols, since both then commute with the scrambler.
 """
 
 import math
@@ -16,12 +19,16 @@ from lipsense.errors import InputError
 from lipsense.layers.smoothed import least_probability
 from lipsense.threat import per_sample
 from rome_bridge import certification
-from rome_bridge.certification import CONFIDENCE, PreparedReceiver, ReceiverCertifier
-from rome_bridge.channel import Reception, symbol_count
+from rome_bridge.certification import PreparedReceiver, ReceiverCertifier
+from rome_bridge.channel import CONFIDENCE, Reception, symbol_count
 from rome_bridge.threat import ENERGY, amplitude
 
 RAYS = 300
 TOLERATED = 0.05  # a sample is certified where its chance of a flip is proven to be below this
+NEEDS_FLAT_FADING = (
+    "scrambling is proven only with one fade a sample, and not on subcarriers: noise that differs "
+    "by symbol depends on the key once it is descrambled"
+)
 _MOST_RAYS = 100_000
 _MOST_BALLS = 64  # tried on one ray
 _SHORTEST = 1 / 256  # of a ray; a walk ends where only shorter steps hold
@@ -82,6 +89,8 @@ class Rays:
     def __init__(
         self, certifier: ReceiverCertifier, reception: Reception, psr_db: float, rays: int = RAYS
     ) -> None:
+        if reception.is_selective:
+            raise InputError(NEEDS_FLAT_FADING)
         if type(rays) is not int or not 0 < rays <= _MOST_RAYS:
             raise InputError(f"rays must be a whole number up to {_MOST_RAYS}, got {rays!r}")
         self._spare = int((flip_bound(torch.arange(rays), rays) < TOLERATED).sum()) - 1

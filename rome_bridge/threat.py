@@ -9,9 +9,17 @@ from torch import Tensor
 
 from lipsense import threat
 from lipsense.errors import InputError
-from rome_bridge.channel import Reception, as_symbols, symbol_count
+from rome_bridge.channel import (
+    Reception,
+    as_columns,
+    as_symbols,
+    largest_modulus,
+    per_value,
+    symbol_count,
+)
 
 Power = Tensor | float  # a PSR in dB, for all samples or for each; -inf is no jamming
+_TILTS = [step / 20 for step in range(1, 20)]  # tried in Chernoff's bound; each gives a valid one
 
 
 def amplitude(psr_db: Power, like: Tensor) -> Tensor:
@@ -30,6 +38,16 @@ class Threat(threat.Threat):
     def is_box(self) -> bool:
         return False  # a peak limit joins the two parts of each symbol
 
+    def box(self, x: Tensor, eps: Tensor) -> tuple[Tensor, Tensor]:
+        """`eps` may also be [batch, k], with a budget for each symbol."""
+        reach = per_value(eps, x)
+        return x.double() - reach, x.double() + reach
+
+    def limited(self, moduli: Tensor) -> Tensor:
+        """From each symbol's modulus [batch, k], the lengths that a budget limits: [batch, 1] if
+        the symbols share it, and [batch, k] if each has it to itself."""
+        raise NotImplementedError
+
     def budget_at_0_db(self, symbols: int) -> float:
         """The budget at a PSR of 0 dB, for a signal of unit power."""
         raise NotImplementedError
@@ -37,6 +55,12 @@ class Threat(threat.Threat):
     def noise_radius(self, symbols: int, risk: float) -> float:
         """The length that noise of unit power a symbol passes with probability `risk`."""
         raise NotImplementedError
+
+    def noise_limits(self, reception: Reception, risk: float) -> Tensor:
+        """What the equalised noise's `limited` lengths stay within, but for a chance of `risk`."""
+        return as_columns(reception.deviation) * self.noise_radius(
+            symbol_count(reception.sent), risk
+        )
 
     @property
     def enclosing_balls(self) -> tuple["Threat", ...]:
@@ -49,8 +73,13 @@ class Threat(threat.Threat):
         return amplitude(psr_db, reception.sent) * radius
 
     def equalised_budget(self, psr_db: Power, reception: Reception) -> Tensor:
-        """`budget` as it arrives after the receiver has divided by the signal's channel."""
-        return self.budget(psr_db, reception) * reception.coupling.abs()
+        """The largest length that arrives, once the receiver has divided by its estimate."""
+        return self.budget(psr_db, reception) * reception.gains.amax(1)
+
+    def reach(self, ball: "Threat", psr_db: Power, reception: Reception) -> Tensor:
+        """Float64 [batch]: the radius of the least `ball`, one of `enclosing_balls`, that holds
+        all that can arrive from this jammer."""
+        return ball.equalised_budget(psr_db, reception)
 
     def least_budget(self, delta: Tensor) -> Tensor:
         """Float64 [batch]: the least budget that allows each `delta`."""
@@ -66,18 +95,42 @@ class _Energy(Threat):
     def noise_radius(self, symbols: int, risk: float) -> float:
         return math.sqrt(gamma.isf(risk, symbols))
 
+    def limited(self, moduli: Tensor) -> Tensor:
+        return moduli.norm(dim=1, keepdim=True)
+
+    def noise_limits(self, reception: Reception, risk: float) -> Tensor:
+        """With unequal deviations, the squared length is top^2 sum(w_i E_i), for exponential E_i
+        and w_i <= 1. By Chernoff, for each 0 < t < 1, the sum passes
+        -(ln risk + sum(ln(1 - t w_i))) / t with a chance of at most `risk`."""
+        as_if_equal = super().noise_limits(reception, risk).amax(1, keepdim=True)
+        if reception.deviation.ndim == 1:
+            return as_if_equal
+        top = reception.deviation.amax(1, keepdim=True)
+        weights = (reception.deviation / top).square().nan_to_num(1)
+        sums = [-(math.log(risk) + (-t * weights).log1p().sum(1)) / t for t in _TILTS]
+        return as_if_equal.minimum(top * torch.stack(sums, 1).amin(1, keepdim=True).sqrt())
+
 
 class _Peak(Threat):
     """Each complex symbol's power is limited."""
 
     def lengths(self, delta: Tensor) -> Tensor:
-        return as_symbols(delta).abs().repeat_interleave(2, 1).view(delta.shape)
+        return per_value(as_symbols(delta).abs(), delta)
 
     def budget_at_0_db(self, symbols: int) -> float:
         return 1.0
 
     def noise_radius(self, symbols: int, risk: float) -> float:
-        return math.sqrt(-math.log(-math.expm1(math.log1p(-risk) / symbols)))
+        return largest_modulus(symbols, risk)
+
+    def limited(self, moduli: Tensor) -> Tensor:
+        return moduli
+
+    def reach(self, ball: Threat, psr_db: Power, reception: Reception) -> Tensor:
+        if ball is self:
+            return self.equalised_budget(psr_db, reception)
+        # This jammer cannot move its power to the symbol with the largest gain.
+        return ball.budget(psr_db, reception) * reception.gains.square().mean(1).sqrt()
 
     @property
     def enclosing_balls(self) -> tuple[Threat, ...]:

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from lipsense.attack import search
 from lipsense.devices import clock
 from lipsense.experiment.evaluation import Outcome, check_outcome, survivors
 from lipsense.reporting.tables import Row
+from rome_bridge.attack import fooled
 from rome_bridge.certification import Certificate, PreparedReceiver, ReceiverCertifier
 from rome_bridge.channel import Reception
 from rome_bridge.models.ensemble import Ensemble
@@ -31,14 +31,10 @@ class Trial:
 
     def white_box(self, receiver: Ensemble, psr_db: float, open_: Tensor, proven: Tensor) -> Tensor:
         """The samples among `open_` that survive PGD on the whole receiver."""
-        signal, reach = (
-            self.reception.received,
-            self.threat.equalised_budget(psr_db, self.reception),
-        )
 
         def attack(rows: Tensor, **less: int) -> Tensor:
             labels, effort = self.labels[rows], self.effort | less
-            return search(receiver, signal[rows], labels, self.threat, reach[rows], **effort)[1]
+            return fooled(receiver, self.reception[rows], labels, self.threat, psr_db, **effort)
 
         return survivors(attack, open_, proven)
 

@@ -26,6 +26,7 @@ from rome_bridge.models import storage
 from rome_bridge.models.ensemble import Ensemble
 from rome_bridge.models.link import Link, LinkMetadata
 from rome_bridge.models.networks import DecidingEncoder
+from rome_bridge.rays import NEEDS_FLAT_FADING
 from rome_bridge.training.system import RESNET, System, as_receiver, sensor_backend
 from rome_bridge.training.transmitters import codeword_control, untrained_baseline
 
@@ -62,6 +63,8 @@ class Jamming:
                 raise InputError(f"{settings.checkpoint} holds one part, and not a whole link")
         metadata = self.loaded.metadata if self.loaded else LinkMetadata()
         self.scenario = scenario = Scenario(settings, metadata)
+        if settings.scramble and scenario.channel.subcarriers > 1:
+            raise InputError(NEEDS_FLAT_FADING)
         self.rules = None
         if self.loaded:
             self.cells = self._checkpoint_cells(self.loaded.to(scenario.device))
@@ -160,6 +163,8 @@ class Jamming:
             preset=self.settings.preset,
             channel=scenario.channel.name,
             snr_db=scenario.channel.snr_db,
+            subcarriers=scenario.channel.subcarriers,
+            estimate_mse=scenario.channel.estimate_mse,
             threat=scenario.threat.name,
             seed=system.seed,
             train_seconds=sum(system.stages.used.values()),
@@ -200,6 +205,8 @@ class Jamming:
             "train_seconds": link.metadata.train_seconds,
             "snr_db": scenario.channel.snr_db,
             "channel": scenario.channel.name,
+            "subcarriers": scenario.channel.subcarriers,
+            "estimate_mse": scenario.channel.estimate_mse,
             "threat": scenario.threat.name,
             "noise": self.settings.noise,
             "scrambled": False,

@@ -26,7 +26,12 @@ class Scenario:
     def __init__(self, options: LinkOptions, metadata: LinkMetadata) -> None:
         self.options, self.device = options, choose_device(options.device)
         snr_db = next(snr for snr in (options.snr, metadata.snr_db, 13.0) if snr is not None)
-        self.channel = Channel(options.channel or metadata.channel or "awgn", snr_db)
+        self.channel = Channel(
+            options.channel or metadata.channel or "awgn",
+            snr_db,
+            options.subcarriers or metadata.subcarriers,
+            metadata.estimate_mse if options.estimate_mse is None else options.estimate_mse,
+        )
         self.threat = threat_named(options.threat or metadata.threat or "energy")
         features = agreed_order("features", options.features, metadata.layout.features)
         reading = reading_for(options, None)
@@ -52,6 +57,10 @@ class Scenario:
     @property
     def title(self) -> str:
         channel = f"{self.channel.name} at {self.channel.snr_db:g} dB"
+        if self.channel.subcarriers > 1:
+            channel += f", {self.channel.subcarriers} subcarriers"
+        if self.channel.estimate_mse:
+            channel += f", estimate MSE {self.channel.estimate_mse:g}"
         return f"{self.data.name}, {channel}, {self.threat.name}-limited jammer"
 
     def system(self, out: Path, seed: int, rules: Reasoner | None = None) -> System:

@@ -18,6 +18,8 @@ class LinkOptions(Options):
 
     channel: str | None = None
     snr: float | None = None
+    subcarriers: int | None = None
+    estimate_mse: float | None = None
     threat: str | None = None
     subset: int | None = None
     stages: Path | None = None
@@ -58,6 +60,18 @@ def _link_parser(description: str | None, without: Sequence[str] = (), **helps: 
     )
     add("--channel", metavar="NAME", type=str.lower, help="awgn (default), rayleigh or rician:K")
     add("--snr", type=decibels, metavar="DB", help="the signal-to-noise ratio (default: 13)")
+    add(
+        "--subcarriers",
+        type=count,
+        metavar="N",
+        help="symbols take turns on N subcarriers that fade independently (default: 1)",
+    )
+    add(
+        "--estimate-mse",
+        type=float,
+        metavar="V",
+        help="the mean squared error of the receiver's channel estimate, such as 0.01 (default: 0)",
+    )
     add(
         "--threat",
         choices=["energy", "peak"],

@@ -24,6 +24,8 @@ class LinkMetadata(Origin):
     domain: Domain = (0.0, 1.0)
     channel: str | None = checked(is_text)
     snr_db: float | None = checked(lambda snr_db: isinstance(snr_db, int | float))
+    subcarriers: int = 1
+    estimate_mse: float = 0.0
     threat: str | None = checked(is_text)
     encoder: str | None = None  # how it was trained, such as "frozen"
 

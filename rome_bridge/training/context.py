@@ -30,7 +30,7 @@ class Signals(Dataset):
     channel: Channel = field(default_factory=Channel)
 
     def augment(self, x: Tensor) -> Tensor:
-        return self.channel(x).received
+        return self.channel.draw(x)["received"]
 
 
 @dataclass

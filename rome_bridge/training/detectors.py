@@ -44,9 +44,9 @@ def train_detector(
         detector.eval()
         jammed = ascend(
             lambda signal: receiver_loss(receiver, signal, labels, drawn),
-            reception.received,
+            reception,
             threat,
-            threat.equalised_budget(psr_db, reception),
+            psr_db,
             preset.agent_steps,
         )
         detector.train()

@@ -90,10 +90,12 @@ def test_a_walk_never_steps_over_a_flip(threat, monkeypatch):
     assert flips_within_the_walks(threat)
 
 
-@pytest.mark.parametrize("channel", ["awgn", "rayleigh"])
+@pytest.mark.parametrize(
+    "channel", [Channel(), Channel("rayleigh"), Channel("rayleigh", estimate_mse=0.1)]
+)
 def test_one_strong_symbol_flips_no_more_often_than_is_proven(channel):
     net, tries = half_space(16), 1500
-    reception = Channel(channel)(torch.full((4, 32), math.sqrt(0.5)))
+    reception = channel(torch.full((4, 32), math.sqrt(0.5)))
     cert = certify_scrambled(net, reception, -3)
     assert not certify(net, reception, 10).certified.any()
     repeated = reception[torch.arange(4).repeat(tries)]
@@ -103,6 +105,23 @@ def test_one_strong_symbol_flips_no_more_often_than_is_proven(channel):
     rates = (net(arrived).argmax(1).view(tries, 4) != cert.prediction).double().mean(0)
     assert rates.max() > 0.02
     assert (rates <= cert.flip_bound).all()
+
+
+def test_an_estimates_error_commutes_with_the_scrambler_and_subcarriers_do_not():
+    sent, scrambler = torch.randn(3, 16), Scrambler(3)
+
+    def commutes(channel):
+        plain, heard = (
+            channel(signal, torch.Generator().manual_seed(0)).received
+            for signal in (sent, scrambler.scramble(sent))
+        )
+        return torch.allclose(scrambler.descramble(heard), plain, atol=1e-4)
+
+    flat, selective = (Channel("rayleigh", math.inf, count, 0.1) for count in (1, 4))
+    assert commutes(flat)
+    assert not commutes(selective)
+    with pytest.raises(InputError, match="one fade a sample"):
+        certify_scrambled(half_space(8), selective(sent), -4)
 
 
 def test_too_few_rays_get_a_message_and_an_empty_batch_an_answer():

@@ -86,6 +86,17 @@ def test_distance_experts_under_a_fading_peak_limited_jammer(run, backend):
     assert (whole["radius"]["confidence"], whole["radius"]["norm"]) == (0.999, "linf")
 
 
+def test_subcarriers_and_an_imperfect_estimate_stay_with_the_link(run, tmp_path):
+    options = "--certifier", "radius", "--psr", -30, -8
+    channel = "--channel", "rician:20", "--subcarriers", 8, "--estimate-mse", 0.01
+    rows = run("--backend", "groupsort", "--encoder", "frozen", *options, *channel)
+    assert {(row["subcarriers"], row["estimate_mse"]) for row in rows} == {(8, 0.01)}
+    assert rows[0]["certified"] > 0.5
+    assert rows[1]["attacked"] < rows[1]["clean"]
+    saved = rome_bridge.load(tmp_path / "out/model.safetensors").metadata
+    assert (saved.subcarriers, saved.estimate_mse) == (8, 0.01)
+
+
 def test_experts_with_rules_and_a_stopped_run(run, tmp_path, monkeypatch, capsys):
     rules = tmp_path / "soft.mln"
     rules.write_text('c = {"=zero", "one $_", Two}\nClass(c!)\nRound\n3 Round <=> Class("=zero")')
@@ -124,6 +135,8 @@ def test_a_jammer_that_breaks_a_certificate_stops_the_run(run, monkeypatch, caps
         (["--backend", "resnet", "--encoder", "co-trained"], "no certified margin"),
         (["--backend", "lstm"], "unknown backend"),
         (["--channel", "rician:x"], "rician:K"),
+        (["--estimate-mse", "-20"], "0.01 for -20 dB"),
+        (["--scramble", "--subcarriers", "4"], "one fade a sample"),
         (["--psr", "nan"], "not from -100"),
         (["--checkpoint", CHECKPOINT.with_name("mnist-linf-0.1.safetensors")], "lipsense.load"),
     ],
