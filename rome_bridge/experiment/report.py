@@ -9,7 +9,7 @@ from lipsense.reporting.panels import draw, points
 from lipsense.reporting.tables import Row, Table, grouped, left_out, summary
 from rome_bridge.experiment.evaluation import SEARCHED
 
-_LINE = ("backend", "encoder", "receiver", "scrambled", "psr_db", "samples")
+_LINE = ("backend", "encoder", "receiver", "scrambled", "snr_db", "psr_db", "samples")
 _CONTROLS = "codeword", "undefended"
 ACCURACY = "PSR (dB)", "accuracy (%)"
 
@@ -18,8 +18,12 @@ def _milliseconds(row: Row) -> float:
     return 1000 * row["certify_seconds"] / row["samples"]
 
 
+def _several_snrs(rows: list[Row]) -> bool:
+    return len({row["snr_db"] for row in rows}) > 1
+
+
 def table(rows: list[Row]) -> Table:
-    """One line for each receiver, PSR and set of samples, with the certifiers side by side."""
+    """One line for each receiver, SNR, PSR and set of samples, with the certifiers side by side."""
     lines = []
     for group in grouped(sorted(rows, key=lambda row: -row["samples"]), _LINE):
         by_certifier = grouped(group, ["certifier"])
@@ -27,6 +31,8 @@ def table(rows: list[Row]) -> Table:
         line = {key: row[key] for key in _LINE[:3]}
         if any(each["scrambled"] for each in rows):
             line["scrambled"] = "yes" if row["scrambled"] else "no"
+        if _several_snrs(rows):
+            line["SNR dB"] = f"{row['snr_db']:g}"
         line |= {"PSR dB": f"{row['psr_db']:g}", "samples": str(row["samples"])} | left_out(row)
         if row["confidence"]:
             line["confidence %"] = f"{100 * row['confidence']:g}"
@@ -66,11 +72,31 @@ def _certified(results: Results, rows: list[Row], panel: str, series: str) -> li
     return [row | style for row in points(panel, ACCURACY, series, xs.tolist(), ys)]
 
 
+def _panel(row: Row) -> str:
+    return f"{row['backend']}, {row['encoder']} encoder" + ", scrambled" * row["scrambled"]
+
+
+def _by_snr(rows: list[Row]) -> list[Row]:
+    """Each whole receiver's clean accuracy, and its best certifier's at each PSR."""
+    whole = [row for row in rows if row["receiver"] in ("ensemble", *_CONTROLS)]
+    found = []
+    for group in map(_largest, grouped(whole, _LINE[:4])):
+        ordered = sorted(group, key=lambda row: row["snr_db"])
+        for same in grouped(ordered, ["snr_db", "psr_db", "seed"]):
+            row = max(same, key=lambda row: row["certified"])
+            labels = {"clean": "clean", "certified": f"certified at a PSR of {row['psr_db']:g} dB"}
+            for key, label in labels.items():
+                at = [row["snr_db"]], [100 * row[key]]
+                found += points(_panel(row), ("SNR (dB)", ACCURACY[1]), label, *at)
+    return found
+
+
 def plots(results: Results) -> dict[str, bytes]:
     whole, single, times = [], [], []
-    for group in grouped(results.rows, _LINE[:4]):
+    several = _several_snrs(results.rows)
+    for group in grouped(results.rows, _LINE[:5]):
         backend, encoder, receiver, scrambled = (group[0][key] for key in _LINE[:4])
-        panel = f"{backend}, {encoder} encoder" + ", scrambled" * scrambled
+        panel = _panel(group[0]) + f"\nSNR {group[0]['snr_db']:g} dB" * several
         if receiver not in _CONTROLS and not scrambled:
             single += _certified(results, _largest(group), panel, receiver)
         if receiver not in ("ensemble", *_CONTROLS):
@@ -86,7 +112,12 @@ def plots(results: Results) -> dict[str, bytes]:
             times += points("", ("", "ms a sample"), name, [place] * len(same), spent)
     title = results.run["data"]
     files = draw(whole, title, "accuracy_by_psr") | draw(times, title, "certification_time")
+    if several:
+        files |= draw(_by_snr(results.rows), title, "accuracy_by_snr")
     return files | (draw(single, f"Certified: {title}", "experts_by_psr") if single else {})
 
 
-REPORT = Report((*_LINE, "certifier"), table, plots)
+def report_for(several_snrs: bool) -> Report:
+    """Per-sample files are named by their SNR only in a run that has several."""
+    keys = [key for key in _LINE if several_snrs or key != "snr_db"]
+    return Report((*keys, "certifier"), table, plots)

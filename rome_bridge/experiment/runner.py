@@ -15,9 +15,9 @@ from lipsense.experiment.results import Results, file_stem
 from lipsense.model import Classifier
 from lipsense.rules import reasoner_for
 from rome_bridge.certification import ReceiverCertifier
-from rome_bridge.channel import symbol_count
+from rome_bridge.channel import Channel, symbol_count
 from rome_bridge.experiment.evaluation import SEARCHED, Trial, evaluate
-from rome_bridge.experiment.report import REPORT
+from rome_bridge.experiment.report import report_for
 from rome_bridge.experiment.scenario import Scenario
 from rome_bridge.experiment.scrambled import evaluate_scrambled
 from rome_bridge.experiment.settings import JammingSettings
@@ -85,7 +85,8 @@ class Jamming:
         text = self.rules.kb.text if self.rules else None
         checkpoint = file_digest(settings.checkpoint)
         run = describe_run(settings, scenario.data, text, scenario.device, checkpoint)
-        with Results(settings.out, run | {"data": scenario.title}, REPORT) as results:
+        report = report_for(several_snrs=len(scenario.channels) > 1)
+        with Results(settings.out, run | {"data": scenario.title}, report) as results:
             for seed in settings.seed:
                 system = scenario.system(results.folder, seed, self.rules)
                 for backend, mode in self.cells:
@@ -101,7 +102,9 @@ class Jamming:
         train = functools.partial(self._link, system, backend, mode)
         path = results.model_file(stem, train, storage.save)
         cell = {"backend": backend, "encoder": mode, "seed": system.seed, "model": path.name}
-        self._evaluate(storage.load(path, system.device), system, cell, results)
+        link = storage.load(path, system.device)
+        for channel in self.scenario.channels:
+            self._evaluate(link, self._trial(link, system, channel), channel, cell, results)
         results.publish()
 
     def _checkpoint_cells(self, link: Link) -> list[tuple[str, str]]:
@@ -173,7 +176,7 @@ class Jamming:
         return Link(encoder, receiver, scenario.test.x.shape[1:], scenario.data.classes, metadata)
 
     @torch.no_grad()
-    def _trial(self, link: Link, system: System) -> Trial:
+    def _trial(self, link: Link, system: System, channel: Channel) -> Trial:
         test, threat, preset, seed = self.scenario.test, system.threat, system.preset, system.seed
         jammers: dict[str, Jammer] = {
             "gaussian": Gaussian(threat),
@@ -182,7 +185,7 @@ class Jamming:
         effort = {"steps": preset.attack_steps, "restarts": preset.attack_restarts, "seed": seed}
         with torch.random.fork_rng():
             torch.manual_seed(seed)
-            reception = system.channel(link.encode(test.x))
+            reception = channel(link.encode(test.x))
             jammed = {
                 psr_db: {name: jam(reception, test.y, psr_db) for name, jam in jammers.items()}
                 for psr_db in sorted(self.settings.psr)
@@ -198,15 +201,16 @@ class Jamming:
         jobs = [(name, everything) for name in names if name not in _SLOW]
         return jobs + [(name, scenario.subset.to(scenario.device)) for name in names]
 
-    def _evaluate(self, link: Link, system: System, cell: dict, results: Results) -> None:
-        scenario = self.scenario
-        trial, jobs = self._trial(link, system), self._jobs(cell["backend"])
+    def _evaluate(
+        self, link: Link, trial: Trial, channel: Channel, cell: dict, results: Results
+    ) -> None:
+        scenario, jobs = self.scenario, self._jobs(cell["backend"])
         fields = cell | {
             "train_seconds": link.metadata.train_seconds,
-            "snr_db": scenario.channel.snr_db,
-            "channel": scenario.channel.name,
-            "subcarriers": scenario.channel.subcarriers,
-            "estimate_mse": scenario.channel.estimate_mse,
+            "snr_db": channel.snr_db,
+            "channel": channel.name,
+            "subcarriers": channel.subcarriers,
+            "estimate_mse": channel.estimate_mse,
             "threat": scenario.threat.name,
             "noise": self.settings.noise,
             "scrambled": False,

@@ -21,17 +21,21 @@ from rome_bridge.training.system import System
 
 
 class Scenario:
-    """`metadata` is a checkpoint's, and supplies the defaults."""
+    """`metadata` is a checkpoint's, and supplies the defaults.
+
+    Models are trained on `channel`, and tested on each of `channels`, which differ in their SNR.
+    """
 
     def __init__(self, options: LinkOptions, metadata: LinkMetadata) -> None:
         self.options, self.device = options, choose_device(options.device)
-        snr_db = next(snr for snr in (options.snr, metadata.snr_db, 13.0) if snr is not None)
+        snrs = options.snr or [13.0 if metadata.snr_db is None else metadata.snr_db]
         self.channel = Channel(
             options.channel or metadata.channel or "awgn",
-            snr_db,
+            snrs[0],
             options.subcarriers or metadata.subcarriers,
             metadata.estimate_mse if options.estimate_mse is None else options.estimate_mse,
         )
+        self.channels = [replace(self.channel, snr_db=snr_db) for snr_db in dict.fromkeys(snrs)]
         self.threat = threat_named(options.threat or metadata.threat or "energy")
         features = agreed_order("features", options.features, metadata.layout.features)
         reading = reading_for(options, None)
@@ -56,7 +60,8 @@ class Scenario:
 
     @property
     def title(self) -> str:
-        channel = f"{self.channel.name} at {self.channel.snr_db:g} dB"
+        snrs = ", ".join(f"{each.snr_db:g}" for each in self.channels)
+        channel = f"{self.channel.name} at {snrs} dB"
         if self.channel.subcarriers > 1:
             channel += f", {self.channel.subcarriers} subcarriers"
         if self.channel.estimate_mse:

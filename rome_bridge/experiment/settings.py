@@ -14,10 +14,10 @@ FIGURES = (*map(str, range(9, 17)), "table3", "section4")
 
 @dataclass(frozen=True, kw_only=True)
 class LinkOptions(Options):
-    """None takes the checkpoint's value, or else AWGN at 13 dB and an energy-limited jammer."""
+    """What is not given is the checkpoint's, or else AWGN at 13 dB and an energy-limited jammer."""
 
     channel: str | None = None
-    snr: float | None = None
+    snr: Sequence[float] = ()  # models are trained at the first
     subcarriers: int | None = None
     estimate_mse: float | None = None
     threat: str | None = None
@@ -59,7 +59,6 @@ def _link_parser(description: str | None, without: Sequence[str] = (), **helps: 
         help="your trained torch module from inputs to symbols, in place of ours",
     )
     add("--channel", metavar="NAME", type=str.lower, help="awgn (default), rayleigh or rician:K")
-    add("--snr", type=decibels, metavar="DB", help="the signal-to-noise ratio (default: 13)")
     add(
         "--subcarriers",
         type=count,
@@ -109,6 +108,13 @@ def parse_jamming(description: str | None, argv: Sequence[str] | None) -> Jammin
         metavar="DB",
         help="the jammer's power over the signal's (default: -30 -15 -10 -7 -4)",
     )
+    add(
+        "--snr",
+        nargs="+",
+        type=decibels,
+        metavar="DB",
+        help="signal-to-noise ratios to test at; links are trained at the first (default: 13)",
+    )
     add("--encoder", nargs="+", choices=["frozen", "co-trained"], help="default: both")
     add(
         "--noise",
@@ -127,6 +133,7 @@ def parse_jamming(description: str | None, argv: Sequence[str] | None) -> Jammin
 def parse_figures(description: str | None, argv: Sequence[str] | None) -> FigureSettings:
     parser = _link_parser(description, ["backend", "certifier", "rules", "checkpoint"])
     add = parser.add_argument
+    add("--snr", nargs=1, type=decibels, metavar="DB", help="to train and test at (default: 13)")
     add("--figure", nargs="+", choices=FIGURES, help="default: all")
     add(
         "--reference",
