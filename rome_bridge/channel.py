@@ -12,6 +12,7 @@ from numbers import Integral, Real
 import torch
 from torch import Tensor
 
+from lipsense.data.arrays import is_iq
 from lipsense.errors import InputError
 from lipsense.threat import per_sample
 
@@ -37,9 +38,11 @@ def as_signal(symbols: Tensor) -> Tensor:
     return symbols
 
 
-def is_iq(shape: Sequence[int]) -> bool:
-    """Whether a batch is shaped [N, 2, T], like a row of I and a row of Q for each sample."""
-    return len(shape) == 3 and shape[1] == 2 and shape[2] > 2
+def paired(given: Tensor) -> Tensor:
+    """`as_signal`, which also reads real [N, 2, T] as rows of I and Q, and makes it [N, 2T]."""
+    if is_iq(given.shape) and not given.is_complex():
+        given = given.transpose(1, 2).flatten(1)
+    return as_signal(given)
 
 
 def symbol_count(signal: Tensor) -> int:
@@ -169,7 +172,8 @@ class Reception:
         power: Tensor | float | None = None,
         estimate_error: Tensor | float | None = None,
     ) -> "Reception":
-        """Complex [batch, k] after equalisation. `shape` is the receiver's input shape.
+        """Complex [batch, k], or I and Q [batch, 2, k], after equalisation. `shape` is the
+        receiver's input shape; a receiver that takes real symbols as they are needs none.
 
         `power` is the mean power a symbol of what was sent, on the recording's scale. It defaults
         to 1, or to a sample's measured power if that is higher, and must be given for a recording
@@ -178,7 +182,8 @@ class Reception:
         `coupling` is h_a / h, or any bound on its modulus. If the equaliser divided by an estimate
         g, `estimate_error` bounds |h / g - 1|, and the jammer's gain is raised by that share.
         """
-        signal = as_signal(torch.as_tensor(symbols))
+        given = torch.as_tensor(symbols)
+        signal = paired(given) if shape and given.shape[1:] != tuple(shape) else as_signal(given)
         if shape and math.prod(shape) != math.prod(signal.shape[1:]):
             raise InputError(f"{symbol_count(signal)} symbols do not fill the shape {list(shape)}")
         signal = signal.reshape(len(signal), *shape) if shape else signal

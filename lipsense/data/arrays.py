@@ -54,6 +54,16 @@ def _npy(file: IO[bytes], source: object) -> Iterator[np.ndarray]:
     return (whole[0].T for whole in _rows(file, (1, *shape[::-1]), dtype))
 
 
+class SymbolReading(Reading):
+    """Also reads real arrays [N, 2, T] as I and Q. Samples become [1, T, 2], so that adjacent
+    values are one symbol, as they are for complex arrays."""
+
+
+def is_iq(shape: Sequence[int]) -> bool:
+    """Whether a batch is shaped [N, 2, T], like a row of I and a row of Q for each sample."""
+    return len(shape) == 3 and shape[1] == 2 and shape[2] > 2
+
+
 def _fits(batch: np.ndarray, reading: Reading) -> bool:
     """Whether the model takes these numbers in the shape that they are stored in."""
     if reading.shape or not reading.scores or batch.dtype == np.uint8 or batch.ndim < 3:
@@ -105,7 +115,15 @@ class _Arrays:
     def add(self, inputs: Iterable[np.ndarray], labels: Iterable[np.ndarray]) -> None:
         def standard(batch: np.ndarray) -> np.ndarray:
             ready = _standard_form(batch, self.reading, self.name)
-            layout = DataLayout(pixels=ready.dtype == np.uint8, symbols=batch.dtype.kind == "c")
+            symbols = batch.dtype.kind == "c"
+            if not symbols and isinstance(self.reading, SymbolReading) and is_iq(batch.shape):
+                if batch.dtype.kind not in "if":
+                    raise InputError(
+                        f"{self.name} holds I and Q as {batch.dtype}, which has no sign; subtract "
+                        "their offset, and store them as floats"
+                    )
+                ready, symbols = ready.reshape(len(batch), 1, 2, -1).swapaxes(2, 3).copy(), True
+            layout = DataLayout(pixels=ready.dtype == np.uint8, symbols=symbols)
             if self.source.layout not in (DataLayout(), layout):
                 raise InputError(f"{self.name} mixes bytes, real numbers or complex numbers")
             self.source.layout = layout

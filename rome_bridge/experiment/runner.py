@@ -24,10 +24,11 @@ from rome_bridge.experiment.settings import JammingSettings
 from rome_bridge.jammers import Gaussian, Generated, Jammer
 from rome_bridge.models import storage
 from rome_bridge.models.ensemble import Ensemble
+from rome_bridge.models.iq import is_sequence
 from rome_bridge.models.link import Link, LinkMetadata
 from rome_bridge.models.networks import DecidingEncoder
 from rome_bridge.rays import NEEDS_FLAT_FADING
-from rome_bridge.training.system import RESNET, System, as_receiver, sensor_backend
+from rome_bridge.training.system import CONV1D, RESNET, System, as_receiver, sensor_backend
 from rome_bridge.training.transmitters import codeword_control, untrained_baseline
 
 _SLOW = {"cap", "crown", "alpha-crown"}
@@ -73,7 +74,8 @@ class Jamming:
                 self.rules = reasoner_for(scenario.data.classes, None, settings.rules)
             given = scenario.data.layout.symbols  # co-training would replace their encoder
             modes = settings.encoder or (("frozen",) if given else ("frozen", "co-trained"))
-            pairs = itertools.product(settings.backend or ("groupsort", RESNET), modes)
+            usual = CONV1D if given and is_sequence(scenario.data.train.shape) else "groupsort"
+            pairs = itertools.product(settings.backend or (usual, RESNET), modes)
             self.cells = [cell for cell in dict.fromkeys(pairs) if cell != (RESNET, "co-trained")]
             if not self.cells:
                 raise InputError("resnet has no certified margin to co-train an encoder on")

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from lipsense.data import Split
+from lipsense.data.arrays import SymbolReading
 from lipsense.devices import choose_device
 from lipsense.errors import InputError
 from lipsense.experiment.inputs import agreed_order, choose_data, reading_for
@@ -40,6 +41,7 @@ class Scenario:
         features = agreed_order("features", options.features, metadata.layout.features)
         reading = reading_for(options, None)
         reading = replace(reading, features=features, own=bool(options.own_encoder))
+        reading = reading if options.own_encoder else SymbolReading(**vars(reading))
         self.data = choose_data(options, metadata, reading)[1]
         if options.own_encoder:
             own = user_module(options.own_encoder, options.weights, "encoder").to(self.device)

@@ -49,7 +49,7 @@ def decibels(text: str) -> float:
 def _link_parser(description: str | None, without: Sequence[str] = (), **helps: str) -> Parser:
     helps["epochs"] = "train the encoder for this many epochs"
     helps["weights"] = "the state dict of your own encoder"
-    helps["dataset"] = "images as for lipsense train, or an .npz file of complex symbols"
+    helps["dataset"] = "images as for lipsense train, or an .npz file of complex or I/Q symbols"
     helps["checkpoint"] = "certify this link; skip training"
     without = [*without, "budgets", "domain"]
     add = (parser := add_options(Parser(description), Options, without, **helps)).add_argument
@@ -94,8 +94,8 @@ def _link_parser(description: str | None, without: Sequence[str] = (), **helps: 
 def parse_jamming(description: str | None, argv: Sequence[str] | None) -> JammingSettings:
     parser = _link_parser(
         description,
-        backend="the experts: groupsort, linf-dist, sortnet, resnet or package.module:factory "
-        "(default: groupsort resnet)",
+        backend="the experts: groupsort, orthogonal, conv1d, linf-dist, sortnet, resnet or "
+        "package.module:factory (default: groupsort resnet, or conv1d resnet for I/Q arrays)",
         certifier="radius, interval, ibp, crown-ibp, cap, crown or alpha-crown "
         "(default: radius ibp crown, or radius interval for distance layers)",
         rules="a rule file, which gives each Lipschitz expert a reasoning layer",

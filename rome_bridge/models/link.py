@@ -1,5 +1,6 @@
 """A trained system, from the image to the class."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
@@ -8,11 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lipsense.data.arrays import is_iq
 from lipsense.io.metadata import Origin, checked, is_text
 from lipsense.model import check_range, check_shape
 from lipsense.network import CHUNK
 from lipsense.threat import Domain
-from rome_bridge.channel import as_signal
+from rome_bridge.channel import paired
 from rome_bridge.models.ensemble import Ensemble
 from rome_bridge.models.networks import Part
 
@@ -58,10 +60,20 @@ class Link(Part):
 
     @torch.no_grad()
     def encode(self, images: Tensor) -> Tensor:
-        """Images in [0, 1], or a recording's symbols -> the signal to send."""
-        if isinstance(images, Tensor) and images.is_complex():
-            images = as_signal(images)[..., None, None]
+        """Images in [0, 1], or symbols as complex [N, T] or I/Q [N, 2, T] -> the signal to send."""
+        if isinstance(images, Tensor):
+            images = self._as_input(images)
         check_shape(images, self.input_shape, self.metadata.domain)
         check_range(images, self.metadata.domain)
         with torch.autocast(images.device.type, enabled=False):
             return torch.cat([self.encoder(part) for part in images.float().split(CHUNK)])
+
+    def _as_input(self, given: Tensor) -> Tensor:
+        """Symbols in any of their forms get `input_shape`, if they are as many as it holds."""
+        values = math.prod(self.input_shape)
+        if given.is_complex() or (is_iq(given.shape) and len(self.input_shape) == 3):
+            given = paired(given)[..., None, None]
+        forms = (values, 1, 1), (1, values // 2, 2)  # in which data sets hold symbols
+        if given.shape[1:] in forms and (self.metadata.layout.symbols or self.input_shape in forms):
+            return given.reshape(-1, *self.input_shape)
+        return given

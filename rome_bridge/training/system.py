@@ -19,6 +19,7 @@ from rome_bridge.channel import Channel
 from rome_bridge.levels import SPAN, Levels
 from rome_bridge.models.ensemble import Ensemble
 from rome_bridge.models.generator import Generator
+from rome_bridge.models.iq import Conv1dNet, OnIqRows, is_sequence
 from rome_bridge.models.link import Link
 from rome_bridge.models.networks import Baseline, ResNet
 from rome_bridge.presets import Preset
@@ -28,7 +29,7 @@ from rome_bridge.training.balance import balance
 from rome_bridge.training.context import TrainingContext
 from rome_bridge.training.stages import Module, Stages
 
-RESNET = "resnet"
+RESNET, CONV1D = "resnet", "conv1d"
 EXPERTS = 4
 
 
@@ -38,7 +39,10 @@ def sensor_backend(
     """A sensing backend for signals of unit power, whose budget is the jammer's at `psr_db`."""
     eps = 10 ** (psr_db / 20) * threat.budget_at_0_db(math.prod(shape) // 2)
     task = backends.Task(shape, sensors, threat.norm, eps, preset.sensors, None, 0, math.sqrt(0.5))
-    return backends.create(name, task)
+    if name == CONV1D:
+        return OnIqRows(Conv1dNet, task)
+    create = functools.partial(backends.create, name)
+    return OnIqRows(create, task) if is_sequence(shape) else create(task)
 
 
 def as_receiver(*experts: ResNet) -> Ensemble:

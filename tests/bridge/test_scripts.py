@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from matplotlib.figure import Figure
 
 import rome_bridge
 from commands import refused
@@ -86,13 +87,16 @@ def test_distance_experts_under_a_fading_peak_limited_jammer(run, backend):
     assert (whole["radius"]["confidence"], whole["radius"]["norm"]) == (0.999, "linf")
 
 
-def test_subcarriers_and_an_imperfect_estimate_stay_with_the_link(run, tmp_path):
-    options = "--certifier", "radius", "--psr", -30, -8
-    channel = "--channel", "rician:20", "--subcarriers", 8, "--estimate-mse", 0.01
-    rows = run("--backend", "groupsort", "--encoder", "frozen", *options, *channel)
-    assert {(row["subcarriers"], row["estimate_mse"]) for row in rows} == {(8, 0.01)}
-    assert rows[0]["certified"] > 0.5
-    assert rows[1]["attacked"] < rows[1]["clean"]
+def test_iq_arrays_on_subcarriers_with_an_imperfect_estimate(run, tmp_path, monkeypatch):
+    monkeypatch.setattr(Figure, "savefig", lambda *_, **__: None)
+    y, rng = np.arange(200) % 2, np.random.default_rng(0)
+    symbols = 1j ** (rng.integers(4, size=(200, 31)) * (2 - y[:, None]))  # BPSK and QPSK
+    np.savez(tmp_path / "iq.npz", x=np.stack([symbols.real, symbols.imag], 1), y=y)
+    options = "--dataset", tmp_path / "iq.npz", "--certifier", "radius", "--threat", "peak"
+    options += "--channel", "rician:20", "--subcarriers", 8, "--estimate-mse", 0.01
+    rows = run("--backend", "conv1d", "--psr", -25, *options)
+    assert {(r["symbols"], r["subcarriers"], r["estimate_mse"]) for r in rows} == {(31, 8, 0.01)}
+    assert rows[0]["certified"] > 0.6
     saved = rome_bridge.load(tmp_path / "out/model.safetensors").metadata
     assert (saved.subcarriers, saved.estimate_mse) == (8, 0.01)
 
