@@ -6,13 +6,14 @@ import errno
 import importlib
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import fields
 from pathlib import Path
 from typing import Any, NoReturn
 
-from lipsense.cli.options import TRAINING, add_options, add_positional, budget, count
+from lipsense.cli.options import TRAINING, add_options, add_positional, budget, count, with_model
 from lipsense.cli.parser import Parser
+from lipsense.cli.plugins import Command, plugged_in
 from lipsense.cli.studies import parse_study
 from lipsense.errors import DivergenceError, InputError, UnsoundCertificateError
 from lipsense.experiment.settings import Settings
@@ -77,12 +78,6 @@ def study(name: str, description: str | None, argv: Arguments = None) -> None:
         )
 
 
-def _with_model(parser: Parser, argv: Arguments) -> dict[str, Any]:
-    if "checkpoint" not in (options := parser.read(argv)):
-        parser.error("name a MODEL")
-    return options | {"checkpoint": Path(options["checkpoint"])}
-
-
 def _train(parser: Parser, argv: Arguments) -> None:
     """train a model, then certify and attack it on held-out samples"""
     add_positional(parser, "dataset", "DATA")
@@ -93,7 +88,7 @@ def _certify(parser: Parser, argv: Arguments) -> None:
     """certify and attack a model on labelled samples, and write the table"""
     add_positional(parser, "checkpoint", "MODEL")
     add_positional(parser, "dataset", "DATA")
-    _run(_with_model(add_options(parser, Settings, ["dataset", "checkpoint", *TRAINING]), argv))
+    _run(with_model(add_options(parser, Settings, ["dataset", "checkpoint", *TRAINING]), argv))
 
 
 def _predict(parser: Parser, argv: Arguments) -> None:
@@ -109,15 +104,15 @@ def _predict(parser: Parser, argv: Arguments) -> None:
     others = [f.name for f in fields(Settings) if f.name not in kept]
     units = "what eps counts for each feature (default: the trained model's, or else raw)"
     add_options(parser, Settings, others, budgets=units)
-    options = _with_model(parser, argv)
+    options = with_model(parser, argv)
     if not (inputs := options.pop("inputs", None)):
         parser.error("name at least one FILE")
     as_csv = options.pop("csv", False)
     options |= {name: [options[name]] for name in ("eps", "certifier") if name in options}
     with plain_errors():
-        from lipsense.cli.predict import report
+        from lipsense.cli.predict import predictions, report
 
-        for text in report(Settings(**options), inputs, as_csv):
+        for text in report(predictions(Settings(**options), inputs), as_csv):
             print(text, end="")
 
 
@@ -190,7 +185,7 @@ def _bench(parser: Parser, argv: Arguments) -> None:
         bench.report(**options)
 
 
-_COMMANDS: dict[str, Callable[[Parser, Arguments], None]] = {
+_COMMANDS: dict[str, Command] = {
     command.__name__[1:]: command
     for command in (_train, _certify, _predict, _export, _reason, _bench)
 }
@@ -199,6 +194,7 @@ _COMMANDS: dict[str, Callable[[Parser, Arguments], None]] = {
 def main(argv: Arguments = None) -> None:
     first, *rest = list(sys.argv[1:] if argv is None else argv) or ["--help"]
     if command := _COMMANDS.get(first):
+        command = plugged_in(first, rest) or command
         return command(Parser(command.__doc__, f"lipsense {first}"), rest)
     about = "Prove that no change within a budget alters a classifier's answer."
     overview = argparse.ArgumentParser("lipsense", description=about, epilog=_EXITS)

@@ -187,3 +187,10 @@ def add_positional(parser: Parser, name: str, metavar: str) -> None:
     """It is optional, because a settings file may give it."""
     keywords = _OPTIONS[f"--{name}"]
     parser.add_argument(name, nargs="?", metavar=metavar, help=keywords["help"])
+
+
+def with_model(parser: Parser, argv: Sequence[str] | None) -> dict[str, Any]:
+    """The options of a command that needs a MODEL."""
+    if "checkpoint" not in (options := parser.read(argv)):
+        parser.error("name a MODEL")
+    return options | {"checkpoint": Path(options["checkpoint"])}

@@ -133,9 +133,8 @@ def predictions(settings: Settings, inputs: Sequence[str]) -> Iterator[list[Row]
             yield list(_rows(model, split[span].to(device), threat, eps, unit, certifier))
 
 
-def report(settings: Settings, inputs: Sequence[str], as_csv: bool) -> Iterator[str]:
+def report(batches: Iterator[list[Row]], as_csv: bool) -> Iterator[str]:
     """The output, piece by piece. CSV is streamed, and Markdown comes whole."""
-    batches = predictions(settings, inputs)
     if as_csv:
         for index, rows in enumerate(batches):
             yield rows_as_csv(rows).partition("\n")[2] if index else rows_as_csv(rows)
@@ -149,6 +148,6 @@ def report(settings: Settings, inputs: Sequence[str], as_csv: bool) -> Iterator[
         for rows in batches
         for row in rows
     ]
-    if not any(line["rules"] for line in lines):
+    if not any(line.get("rules") for line in lines):
         lines = [{name: cell for name, cell in line.items() if name != "rules"} for line in lines]
     yield Table(lines, words=len(lines[0])).markdown()

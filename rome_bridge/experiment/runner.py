@@ -59,9 +59,7 @@ class Jamming:
                 "--scramble certifies the received signal, so it takes no --noise ball"
             )
         if settings.checkpoint:
-            self.loaded = storage.load(settings.checkpoint)
-            if not isinstance(self.loaded, Link):
-                raise InputError(f"{settings.checkpoint} holds one part, and not a whole link")
+            self.loaded = storage.load_link(settings.checkpoint)
         metadata = self.loaded.metadata if self.loaded else LinkMetadata()
         self.scenario = scenario = Scenario(settings, metadata)
         if settings.scramble and scenario.channel.subcarriers > 1:

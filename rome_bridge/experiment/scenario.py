@@ -16,9 +16,32 @@ from rome_bridge.experiment.settings import LinkOptions
 from rome_bridge.models.link import LinkMetadata
 from rome_bridge.models.recorded import encoded
 from rome_bridge.presets import PRESETS
-from rome_bridge.threat import threat_named
+from rome_bridge.threat import Threat, threat_named
 from rome_bridge.training.stages import Stages
 from rome_bridge.training.system import System
+
+
+def channels_for(options: LinkOptions, metadata: LinkMetadata) -> list[Channel]:
+    """One for each SNR. `metadata` supplies what the options leave out."""
+    name = options.channel or metadata.channel or "awgn"
+    snrs = options.snr or [13.0 if metadata.snr_db is None else metadata.snr_db]
+    subcarriers = options.subcarriers or metadata.subcarriers
+    mse = metadata.estimate_mse if options.estimate_mse is None else options.estimate_mse
+    return [Channel(name, snr_db, subcarriers, mse) for snr_db in dict.fromkeys(snrs)]
+
+
+def threat_for(options: LinkOptions, metadata: LinkMetadata) -> Threat:
+    return threat_named(options.threat or metadata.threat or "energy")
+
+
+def describe(channels: list[Channel], threat: Threat) -> str:
+    first, snrs = channels[0], ", ".join(f"{each.snr_db:g}" for each in channels)
+    text = f"{first.name} at {snrs} dB"
+    if first.subcarriers > 1:
+        text += f", {first.subcarriers} subcarriers"
+    if first.estimate_mse:
+        text += f", estimate MSE {first.estimate_mse:g}"
+    return f"{text}, {threat.name}-limited jammer"
 
 
 class Scenario:
@@ -29,15 +52,8 @@ class Scenario:
 
     def __init__(self, options: LinkOptions, metadata: LinkMetadata) -> None:
         self.options, self.device = options, choose_device(options.device)
-        snrs = options.snr or [13.0 if metadata.snr_db is None else metadata.snr_db]
-        self.channel = Channel(
-            options.channel or metadata.channel or "awgn",
-            snrs[0],
-            options.subcarriers or metadata.subcarriers,
-            metadata.estimate_mse if options.estimate_mse is None else options.estimate_mse,
-        )
-        self.channels = [replace(self.channel, snr_db=snr_db) for snr_db in dict.fromkeys(snrs)]
-        self.threat = threat_named(options.threat or metadata.threat or "energy")
+        self.channels, self.threat = channels_for(options, metadata), threat_for(options, metadata)
+        self.channel = self.channels[0]
         features = agreed_order("features", options.features, metadata.layout.features)
         reading = reading_for(options, None)
         reading = replace(reading, features=features, own=bool(options.own_encoder))
@@ -62,13 +78,7 @@ class Scenario:
 
     @property
     def title(self) -> str:
-        snrs = ", ".join(f"{each.snr_db:g}" for each in self.channels)
-        channel = f"{self.channel.name} at {snrs} dB"
-        if self.channel.subcarriers > 1:
-            channel += f", {self.channel.subcarriers} subcarriers"
-        if self.channel.estimate_mse:
-            channel += f", estimate MSE {self.channel.estimate_mse:g}"
-        return f"{self.data.name}, {channel}, {self.threat.name}-limited jammer"
+        return f"{self.data.name}, {describe(self.channels, self.threat)}"
 
     def system(self, out: Path, seed: int, rules: Reasoner | None = None) -> System:
         stages = Stages(self.options.stages or out / "stages", self.device)

@@ -2,10 +2,10 @@
 
 import argparse
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 
-from lipsense.cli.options import add_options, count
+from lipsense.cli.options import add_options, add_positional, count, whole, with_model
 from lipsense.cli.parser import Parser
 from lipsense.experiment.settings import Options
 
@@ -40,24 +40,22 @@ class FigureSettings(LinkOptions):
     reference: Path | None = None
 
 
+@dataclass(frozen=True, kw_only=True)
+class PredictSettings(LinkOptions):
+    inputs: Sequence[str] = ()
+    psr: float = -10.0
+    noise: str = "received"
+    csv: bool = False
+
+
 def decibels(text: str) -> float:
     if not -100 <= (value := float(text)) <= 60:
         raise argparse.ArgumentTypeError(f"{text} is not from -100 to 60 dB")
     return value
 
 
-def _link_parser(description: str | None, without: Sequence[str] = (), **helps: str) -> Parser:
-    helps["epochs"] = "train the encoder for this many epochs"
-    helps["weights"] = "the state dict of your own encoder"
-    helps["dataset"] = "images as for lipsense train, or an .npz file of complex or I/Q symbols"
-    helps["checkpoint"] = "certify this link; skip training"
-    without = [*without, "budgets", "domain"]
-    add = (parser := add_options(Parser(description), Options, without, **helps)).add_argument
-    add(
-        "--own-encoder",
-        metavar="MODULE:FACTORY",
-        help="your trained torch module from inputs to symbols, in place of ours",
-    )
+def _add_channel(parser: Parser) -> None:
+    add = parser.add_argument
     add("--channel", metavar="NAME", type=str.lower, help="awgn (default), rayleigh or rician:K")
     add(
         "--subcarriers",
@@ -76,6 +74,30 @@ def _link_parser(description: str | None, without: Sequence[str] = (), **helps: 
         choices=["energy", "peak"],
         help="what the PSR limits: the jammer's mean power (default), or each symbol's",
     )
+
+
+def _add_noise(parser: Parser) -> None:
+    parser.add_argument(
+        "--noise",
+        choices=["received", "ball"],
+        help="centre the certificate on the received signal (default), or on the sent one with a "
+        "ball that holds 99.9%% of the noise",
+    )
+
+
+def _add_link(parser: Parser, without: Sequence[str] = (), **helps: str) -> None:
+    helps["epochs"] = "train the encoder for this many epochs"
+    helps["weights"] = "the state dict of your own encoder"
+    helps["dataset"] = "images as for lipsense train, or an .npz file of complex or I/Q symbols"
+    helps["checkpoint"] = "certify this link; skip training"
+    without = [*without, "budgets", "domain"]
+    add = add_options(parser, Options, without, **helps).add_argument
+    add(
+        "--own-encoder",
+        metavar="MODULE:FACTORY",
+        help="your trained torch module from inputs to symbols, in place of ours",
+    )
+    _add_channel(parser)
     add(
         "--subset",
         type=count,
@@ -88,12 +110,12 @@ def _link_parser(description: str | None, without: Sequence[str] = (), **helps: 
         metavar="DIR",
         help="where trained parts are kept; runs may share it (default: stages/ in --out)",
     )
-    return parser
 
 
-def parse_jamming(description: str | None, argv: Sequence[str] | None) -> JammingSettings:
-    parser = _link_parser(
-        description,
+def _add_jamming(parser: Parser, without: Sequence[str] = ()) -> None:
+    _add_link(
+        parser,
+        without,
         backend="the experts: groupsort, orthogonal, conv1d, linf-dist, sortnet, resnet or "
         "package.module:factory (default: groupsort resnet, or conv1d resnet for I/Q arrays)",
         certifier="radius, interval, ibp, crown-ibp, cap, crown or alpha-crown "
@@ -115,23 +137,49 @@ def parse_jamming(description: str | None, argv: Sequence[str] | None) -> Jammin
         metavar="DB",
         help="signal-to-noise ratios to test at; links are trained at the first (default: 13)",
     )
-    add("--encoder", nargs="+", choices=["frozen", "co-trained"], help="default: both")
-    add(
-        "--noise",
-        choices=["received", "ball"],
-        help="centre the certificate on the received signal (default), or on the sent one with a "
-        "ball that holds 99.9%% of the noise",
-    )
+    _add_noise(parser)
     add(
         "--scramble",
         action="store_true",
         help="add rows for a link that applies a secret random unitary to each message",
     )
+
+
+def parse_jamming(description: str | None, argv: Sequence[str] | None) -> JammingSettings:
+    _add_jamming(parser := Parser(description))
+    modes = ["frozen", "co-trained"]
+    parser.add_argument("--encoder", nargs="+", choices=modes, help="default: both")
     return JammingSettings(**parser.read(argv))
 
 
+def parse_certify(parser: Parser, argv: Sequence[str] | None) -> JammingSettings:
+    add_positional(parser, "checkpoint", "MODEL")
+    add_positional(parser, "dataset", "DATA")
+    _add_jamming(parser, ["checkpoint", "dataset", "backend", "epochs", "preset", "rules"])
+    return JammingSettings(**with_model(parser, argv))
+
+
+def parse_predict(parser: Parser, argv: Sequence[str] | None) -> PredictSettings:
+    add_positional(parser, "checkpoint", "MODEL")
+    add = parser.add_argument
+    add(
+        "inputs", nargs="*", metavar="FILE", help="images, or .npy or .npz files of symbols to send"
+    )
+    add("--psr", type=decibels, metavar="DB", help="the jammer's power to certify (default: -10)")
+    add("--snr", nargs=1, type=decibels, metavar="DB", help="default: the link's")
+    _add_channel(parser)
+    _add_noise(parser)
+    add("--certifier", nargs=1, type=str.lower, metavar="NAME", help="default: the experts' own")
+    add("--seed", nargs=1, type=whole, metavar="N", help="of the fades and the noise (default: 0)")
+    add("--csv", action="store_true", help="print CSV with every digit, in place of Markdown")
+    add_options(parser, Options, [each.name for each in fields(Options) if each.name != "device"])
+    if not (settings := PredictSettings(**with_model(parser, argv))).inputs:
+        parser.error("name at least one FILE")
+    return settings
+
+
 def parse_figures(description: str | None, argv: Sequence[str] | None) -> FigureSettings:
-    parser = _link_parser(description, ["backend", "certifier", "rules", "checkpoint"])
+    _add_link(parser := Parser(description), ["backend", "certifier", "rules", "checkpoint"])
     add = parser.add_argument
     add("--snr", nargs=1, type=decibels, metavar="DB", help="to train and test at (default: 13)")
     add("--figure", nargs="+", choices=FIGURES, help="default: all")

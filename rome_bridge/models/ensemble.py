@@ -99,7 +99,7 @@ class Ensemble(Part):
     def votes(self, scores_of: ScoresOf) -> Tensor:
         """[batch, experts, classes]: log probabilities."""
         scores = [scores_of(expert) for expert in self.members]
-        if len({each.shape for each in scores}) > 1:
+        if len({each.shape[1:] for each in scores}) > 1:
             raise InputError("the experts differ in their number of classes")
         gaps = _below_top(torch.stack(scores, 1))
         return (gaps * gaps.new_tensor(self.sharpness)[:, None]).log_softmax(2)
@@ -110,6 +110,8 @@ class Ensemble(Part):
             return votes.new_zeros(votes.shape[:2])
         if isinstance(self.detector, Classifier):
             logits = scores_of(self.detector)
+        elif torch.compiler.is_exporting():  # chunks would limit the program's batch size
+            logits = self.detector(signal, votes.exp()).double()
         else:
             parts = zip(signal.split(CHUNK), votes.exp().split(CHUNK), strict=True)
             logits = torch.cat([self.detector(*part) for part in parts]).double()

@@ -61,19 +61,20 @@ class Link(Part):
     @torch.no_grad()
     def encode(self, images: Tensor) -> Tensor:
         """Images in [0, 1], or symbols as complex [N, T] or I/Q [N, 2, T] -> the signal to send."""
-        if isinstance(images, Tensor):
-            images = self._as_input(images)
-        check_shape(images, self.input_shape, self.metadata.domain)
-        check_range(images, self.metadata.domain)
+        images = self.checked_inputs(images)
         with torch.autocast(images.device.type, enabled=False):
             return torch.cat([self.encoder(part) for part in images.float().split(CHUNK)])
 
-    def _as_input(self, given: Tensor) -> Tensor:
-        """Symbols in any of their forms get `input_shape`, if they are as many as it holds."""
-        values = math.prod(self.input_shape)
-        if given.is_complex() or (is_iq(given.shape) and len(self.input_shape) == 3):
-            given = paired(given)[..., None, None]
-        forms = (values, 1, 1), (1, values // 2, 2)  # in which data sets hold symbols
-        if given.shape[1:] in forms and (self.metadata.layout.symbols or self.input_shape in forms):
-            return given.reshape(-1, *self.input_shape)
+    def checked_inputs(self, given: Tensor) -> Tensor:
+        """What the encoder takes. Symbols in any of their forms get `input_shape`."""
+        if isinstance(given, Tensor):
+            if given.is_complex() or (is_iq(given.shape) and len(self.input_shape) == 3):
+                given = paired(given)[..., None, None]
+            values = math.prod(self.input_shape)
+            forms = (values, 1, 1), (1, values // 2, 2)  # in which data sets hold symbols
+            takes_symbols = self.metadata.layout.symbols or self.input_shape in forms
+            if takes_symbols and given.shape[1:] in forms:
+                given = given.reshape(-1, *self.input_shape)
+        check_shape(given, self.input_shape, self.metadata.domain)
+        check_range(given, self.metadata.domain)
         return given

@@ -70,3 +70,9 @@ def load_with_notes(path: str | os.PathLike[str], device: str | torch.device) ->
 def load(path: str | os.PathLike[str], device: str | torch.device = "cpu") -> Any:
     """Read what `save` wrote. Nothing in the file is unpickled, imported or run."""
     return load_with_notes(path, device)[0]
+
+
+def load_link(path: str | os.PathLike[str], device: str | torch.device = "cpu") -> Link:
+    if not isinstance(link := load(path, device), Link):
+        raise InputError(f"{path} holds one part, and not a whole link")
+    return link
