@@ -3,6 +3,7 @@
 import functools
 import itertools
 from dataclasses import replace
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -138,6 +139,8 @@ class Jamming:
                 untrained = sensor_backend(backend, 2, -10, shape, scenario.threat, scenario.preset)
                 expert, own = Classifier(untrained.eval().finish(signal)), untrained.certifier
         usual = ["radius", "interval"] if own == "interval" else ["radius", "ibp", "crown"]
+        if backend == CONV1D or is_sequence(signal.shape[1:]):  # CROWN takes seconds a sample here
+            usual = [name for name in usual if name not in _SLOW]
         names = list(self.settings.certifier or usual)
         try:
             for name in names:
@@ -153,7 +156,9 @@ class Jamming:
         system.stages.used.clear()
         encoder: nn.Module
         if (backend, mode) == _CONTROL:
-            baseline = loaded.encoder.baseline if loaded else system.baseline()
+            baseline = (
+                cast(DecidingEncoder, loaded.encoder).baseline if loaded else system.baseline()
+            )
             encoder, receiver = codeword_control(baseline, system.context(baseline.encoder).shape)
         elif (backend, mode) == _UNDEFENDED:
             encoder, receiver = system.baseline().encoder, as_receiver(system.baseline().classifier)

@@ -119,7 +119,7 @@ def _add_jamming(parser: Parser, without: Sequence[str] = ()) -> None:
         backend="the experts: groupsort, orthogonal, conv1d, linf-dist, sortnet, resnet or "
         "package.module:factory (default: groupsort resnet, or conv1d resnet for I/Q arrays)",
         certifier="radius, interval, ibp, crown-ibp, cap, crown or alpha-crown "
-        "(default: radius ibp crown, or radius interval for distance layers)",
+        "(default: radius ibp crown, or radius interval for distance layers; no crown on I/Q)",
         rules="a rule file, which gives each Lipschitz expert a reasoning layer",
     )
     add = parser.add_argument

@@ -57,6 +57,13 @@ def test_iq_arrays_get_convolutional_experts_by_default(tmp_path):
         assert Jamming(settings).cells[:2] == [(backend, "frozen"), ("resnet", "frozen")]
 
 
+def test_crown_is_no_default_on_iq_arrays(tmp_path, lirpa):
+    settings = JammingSettings(
+        dataset=str(saved(tmp_path, torch.randn(20, 2, 4))), backend=["conv1d"]
+    )
+    assert Jamming(settings).certifiers["conv1d"] == ["radius", "ibp"]
+
+
 @pytest.mark.parametrize("stored", [SHAPE, (10, 1, 1)])
 def test_links_and_recordings_take_both_forms(stored):
     sent = normalise_power(torch.randn(3, *SHAPE))
