@@ -38,10 +38,15 @@ def as_signal(symbols: Tensor) -> Tensor:
     return symbols
 
 
+def has_rows(shape: Sequence[int]) -> bool:
+    """Whether a sample is shaped like a row of I and a row of Q: [2, T], but for axes of size 1."""
+    return is_iq([1, *(size for size in shape if size != 1)])
+
+
 def paired(given: Tensor) -> Tensor:
-    """`as_signal`, which also reads real [N, 2, T] as rows of I and Q, and makes it [N, 2T]."""
-    if is_iq(given.shape) and not given.is_complex():
-        given = given.transpose(1, 2).flatten(1)
+    """`as_signal`, which also reads real rows of I and Q, and makes them [N, 2T]."""
+    if has_rows(given.shape[1:]) and not given.is_complex():
+        given = given.flatten(1).unflatten(1, (2, -1)).transpose(1, 2).flatten(1)
     return as_signal(given)
 
 
@@ -92,6 +97,8 @@ def _multiply(signal: Tensor, factors: Tensor) -> Tensor:
 def _expanded(name: str, given: Tensor | complex, signal: Tensor) -> Tensor:
     """A field of `Reception` as [batch], or as [batch, k] if it has a column for each symbol."""
     dtype = torch.complex128 if name == "coupling" else torch.float64
+    if not dtype.is_complex and torch.as_tensor(given).is_complex():
+        raise InputError(f"{name} must be real; give its modulus")
     values = torch.as_tensor(given, dtype=dtype, device=signal.device)
     batch, symbols = len(signal), symbol_count(signal)
     if not values.ndim or len(values) in (1, batch):
@@ -135,7 +142,7 @@ class Reception:
             raise InputError("the power of what was sent must be positive")
         if self.estimate_error is not None and not bool((self.estimate_error >= 0).all()):
             raise InputError("the bound on the estimate's error cannot be negative or NaN")
-        if is_iq(sent.shape) and (self.is_selective or self.estimate_error is not None):
+        if has_rows(sent.shape[1:]) and (self.is_selective or self.estimate_error is not None):
             raise InputError(
                 f"a signal of {list(sent.shape)} looks like rows of I and Q, but this channel acts "
                 "on adjacent pairs; transpose it to [N, T, 2], and back inside the receiver"
@@ -183,6 +190,11 @@ class Reception:
         g, `estimate_error` bounds |h / g - 1|, and the jammer's gain is raised by that share.
         """
         given = torch.as_tensor(symbols)
+        if shape and has_rows(shape) and (given.is_complex() or given.shape[1:] != tuple(shape)):
+            raise InputError(
+                f"the shape {list(shape)} could hold rows of I and Q or adjacent pairs; pass real "
+                "values in that shape, as the receiver takes them"
+            )
         signal = paired(given) if shape and given.shape[1:] != tuple(shape) else as_signal(given)
         if shape and math.prod(shape) != math.prod(signal.shape[1:]):
             raise InputError(f"{symbol_count(signal)} symbols do not fill the shape {list(shape)}")

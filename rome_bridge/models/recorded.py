@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from lipsense.data import Dataset, Split
 from lipsense.data.spool import collect
 from lipsense.errors import InputError
-from rome_bridge.channel import as_signal, normalise_power
+from rome_bridge.channel import has_rows, normalise_power, paired
 from rome_bridge.models.networks import Part
 
 _SIDE, _MOST_CHANNELS = 8, 64
@@ -34,11 +34,12 @@ class Recorded(Part):
         width = max(n for n in range(1, _SIDE + 1) if symbols % n == 0)
         height = max(n for n in range(1, _SIDE + 1) if symbols // width % n == 0)
         channels = shape[0] // (height * width)
-        return cls(
+        folded = (
             (channels, height, width)
             if channels <= _MOST_CHANNELS
             else (2, symbols // width, width)
         )
+        return cls((1, shape[0], 1) if has_rows(folded) else folded)  # it would pass for I and Q
 
     def forward(self, symbols: Tensor) -> Tensor:
         return normalise_power(symbols.reshape(-1, *self.shape))
@@ -56,7 +57,7 @@ def encoded(data: Dataset, encoder: nn.Module, device: torch.device) -> Dataset:
                 raise InputError(f"the encoder cannot take {list(x.shape)}: {error}") from None
             if not isinstance(sent, Tensor) or sent.shape[:1] != x.shape[:1]:
                 raise InputError("the encoder must return one tensor, with a row for each sample")
-            signal = as_signal(sent).float()
+            signal = paired(sent).float()
             yield (signal if signal.ndim == 4 else signal.flatten(1)[..., None, None]).cpu().numpy()
 
     train, test = (

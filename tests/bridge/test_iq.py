@@ -14,12 +14,13 @@ from rome_bridge.attack import fooled
 from rome_bridge.channel import as_symbols, normalise_power
 from rome_bridge.experiment.runner import Jamming
 from rome_bridge.experiment.settings import JammingSettings
-from rome_bridge.models.recorded import Recorded
+from rome_bridge.models.recorded import Recorded, encoded
 from rome_bridge.presets import PRESETS
 from rome_bridge.threat import PEAK
 from rome_bridge.training.system import sensor_backend
 
 SHAPE = 1, 5, 2
+ROWS = pytest.mark.parametrize("rows", [(2, 5), (1, 2, 5), (2, 1, 5), (2, 5, 1)])
 
 
 def rows_of(symbols):
@@ -85,3 +86,33 @@ def test_experts_convolve_over_i_and_q_and_are_certified(backend):
     assert cert.certified.sum() > 8
     how = Ensemble([model]), reception, cert.prediction, PEAK, cert.max_psr_db
     assert not fooled(*how, steps=8, restarts=1).any()
+
+
+@ROWS
+def test_rows_are_never_taken_for_adjacent_pairs(rows):
+    sent = normalise_power(torch.randn(3, *SHAPE))
+    symbols, gains = as_symbols(sent), torch.tensor([[10, 0.1, 0.1, 0.1, 0.1]])
+    given = rows_of(symbols).reshape(3, *rows)
+    assert torch.equal(Reception.recorded(given, SHAPE, gains).received, sent)
+    assert torch.equal(Reception.recorded(given, rows).received, given)
+    for call in (
+        lambda: Reception.recorded(given, rows, gains),  # the first Q would get a gain of 0.1
+        lambda: Channel("rayleigh", subcarriers=5)(given),
+        lambda: Reception.recorded(symbols, rows),
+        lambda: Reception.recorded(sent, rows),
+    ):
+        with pytest.raises(InputError, match="rows of I and Q"):
+            call()
+
+
+@ROWS
+def test_an_own_encoder_may_return_rows(rows, tmp_path):
+    data = load_dataset(saved(tmp_path, torch.randn(20, 2, 5)))
+    sent = encoded(data, lambda x: x.reshape(-1, *rows), torch.device("cpu")).test.x
+    assert torch.equal(rows_of(as_symbols(sent)), data.test.x[:, 0])
+
+
+def test_folded_symbols_never_look_like_rows():
+    for count in range(1, 140):
+        sent = Recorded.fitting((2 * count, 1, 1))(torch.randn(2, 2 * count))
+        assert len(Channel("rayleigh", subcarriers=2, estimate_mse=0.01)(sent)) == 2

@@ -215,6 +215,7 @@ def test_bad_channels_are_named():
         "subcarriers must": lambda: Channel(subcarriers=0),
         "whole number": lambda: Channel(subcarriers=2.5),
         "from 0 to 1": lambda: Channel(estimate_mse=math.nan),
+        "must be real": lambda: Reception.recorded(square, estimate_error=torch.tensor(0.5j)),
         "negative": lambda: replace(draw(3), estimate_error=-0.1),
         r"\[3 or 1, 6\]": lambda: replace(draw(3), coupling=torch.ones(1, 3)),
         "each sample or for each symbol": lambda: Reception.recorded(square, coupling=square[0]),
