@@ -51,10 +51,11 @@ class Replayed:
 
     def _record(self, rows: Tensor, progress: float) -> tuple[torch.cuda.CUDAGraph, Tensor, Tensor]:
         graph, given = torch.cuda.CUDAGraph(), rows.clone()
-        graph.capture_begin(self.newest and self.newest.pool(), capture_error_mode="thread_local")
+        pool = self.newest.pool() if self.newest else None
+        graph.capture_begin(pool, capture_error_mode="thread_local")
         try:
             loss = self.update(given, progress)
         finally:
             graph.capture_end()
-        self.newest, self.graphs[len(rows)] = graph, (recorded := (graph, given, loss))
-        return recorded
+        self.newest, self.graphs[len(rows)] = graph, (graph, given, loss)
+        return graph, given, loss

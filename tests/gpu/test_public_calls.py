@@ -2,6 +2,7 @@
 
 import copy
 import csv
+import dataclasses
 import json
 from pathlib import Path
 
@@ -314,18 +315,24 @@ def test_the_command_predict(tmp_path, capsys):
     ("certifier", "threat", "noise"),
     [("radius", "energy", "received"), ("radius", "peak", "ball"), ("ibp", "energy", "received")],
 )
-def test_the_bridge(certifier, threat, noise, tmp_path, request):
+@pytest.mark.parametrize("fading", [{}, {"subcarriers": 8, "estimate_mse": 1e-4}])
+def test_the_bridge(certifier, threat, noise, fading, tmp_path, request):
     if certifier in LIRPA:
         request.getfixturevalue("lirpa")
     link = rome_bridge.load(LINK, "cuda")
     sent = link.encode(torch.rand(3, *link.input_shape).cuda())
-    reception = rome_bridge.Channel("rician:9")(sent)
+    reception = rome_bridge.Channel("rician:9", **fading)(sent)
     rome_bridge.save(link, tmp_path / "link")
-    fields = reception.sent, reception.received, reception.coupling, reception.deviation
+    given = {
+        field.name: value
+        for field in dataclasses.fields(reception)
+        if (value := getattr(reception, field.name)) is not None
+    }
 
     def call(link, *fields):
         options = {"certifier": certifier, "threat": threat, "noise": noise}
-        found = rome_bridge.certify(link.receiver, rome_bridge.Reception(*fields), -20, **options)
+        reception = rome_bridge.Reception(**dict(zip(given, fields, strict=True)))
+        found = rome_bridge.certify(link.receiver, reception, -20, **options)
         return found.prediction, found.certified, found.radius
 
-    on_both(call, rome_bridge.load(tmp_path / "link"), *fields, tolerance=0.02)
+    on_both(call, rome_bridge.load(tmp_path / "link"), *given.values(), tolerance=0.02)
