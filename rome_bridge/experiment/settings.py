@@ -116,7 +116,8 @@ def _add_jamming(parser: Parser, without: Sequence[str] = ()) -> None:
     _add_link(
         parser,
         without,
-        backend="the experts: groupsort, orthogonal, conv1d, linf-dist, sortnet, resnet or "
+        backend="the experts: groupsort, orthogonal, conv1d, linf-dist, sortnet, dense-ibp, "
+        "dense-crown, resnet or "
         "package.module:factory (default: groupsort resnet, or conv1d resnet for I/Q arrays)",
         certifier="radius, interval, ibp, crown-ibp, cap, crown or alpha-crown "
         "(default: radius ibp crown, or radius interval for distance layers; no crown on I/Q)",

@@ -22,6 +22,7 @@ from rome_bridge.models.generator import Generator
 from rome_bridge.models.iq import Conv1dNet, OnIqRows, is_sequence
 from rome_bridge.models.link import Link
 from rome_bridge.models.networks import Baseline, ResNet
+from rome_bridge.models.relu_experts import RELU_EXPERTS
 from rome_bridge.presets import Preset
 from rome_bridge.threat import Threat
 from rome_bridge.training import attackers, defences, detectors, transmitters
@@ -39,6 +40,8 @@ def sensor_backend(
     """A sensing backend for signals of unit power, whose budget is the jammer's at `psr_db`."""
     eps = 10 ** (psr_db / 20) * threat.budget_at_0_db(math.prod(shape) // 2)
     task = backends.Task(shape, sensors, threat.norm, eps, preset.sensors, None, 0, math.sqrt(0.5))
+    if name in RELU_EXPERTS:
+        return RELU_EXPERTS[name](task)
     if name == CONV1D:
         return OnIqRows(Conv1dNet, task)
     create = functools.partial(backends.create, name)
@@ -167,7 +170,8 @@ class System:
             return sensor(examples, None, levels.centres[0], 0.4)
 
         detector = stage("sensing-detector", train_detector, backend, mode)
-        certifier = "interval" if detector.metadata.certifier == "interval" else "radius"
+        own = str(detector.metadata.certifier)
+        certifier = own if own == "interval" or backend in RELU_EXPERTS else "radius"
         train = functools.partial(balance, experts, detector, certifier, context)
         return stage("ensemble", train, backend, mode)
 
