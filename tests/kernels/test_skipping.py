@@ -128,6 +128,7 @@ def both_ways(device, monkeypatch):
     """Runs a function on the device with skipping forced on, and then off.
 
     On CUDA a list of over 100 leaves its tile to the dense kernel, so cases take both routes.
+    There torch's scatters, which sum the gradients, keep one order only in deterministic mode.
     """
 
     def run(function, *tensors):
@@ -136,7 +137,9 @@ def both_ways(device, monkeypatch):
             monkeypatch.setattr(skipping, "longest_list", lambda *_, most=100 * choice: most)
             yield [result.cpu() for result in function(*(each.to(device) for each in tensors))]
 
-    return run
+    torch.use_deterministic_algorithms(device == "cuda")
+    yield run
+    torch.use_deterministic_algorithms(False)
 
 
 kernels = pytest.mark.parametrize("device", ["numba", "emulated-cuda", "cuda"], indirect=True)
