@@ -109,7 +109,7 @@ def test_sizes_that_are_numpy_integers(tmp_path):
 
 
 @pytest.mark.parametrize(("name", "least"), [("dist-0.1", 0.96), ("0.1", 0.97), ("0.3", 0.92)])
-def test_the_committed_format_1_checkpoints_still_certify(digits, name, least):
+def test_the_committed_checkpoints_certify(digits, name, least):
     """These digits were among their training images, so this checks the files, not the figures."""
     folder = Path(__file__).parents[2] / "experiments" / "checkpoints"
     model = lipsense.load(folder / f"mnist-linf-{name}.safetensors")
