@@ -50,4 +50,17 @@ def largest_radius(margins: Margins, start: Tensor, at_start: Tensor, steps: int
         guess = guess.where(inside & ((guess - tried).abs() < moves[0] / 2), blind)
         moves = [moves[1], (guess - tried).abs()]
         last, at_last, tried = tried, found, guess.clamp_max(MAX_BUDGET)
-    return low
+    return _with_round_budgets(margins, low, high)
+
+
+def _with_round_budgets(margins: Margins, low: Tensor, high: Tensor) -> Tensor:
+    """Also try a budget of three digits that a closed bracket holds.
+
+    Users ask for such budgets, and a model that was trained for one has many radii just past it.
+    """
+    scale = 10 ** (2 - high.log10().floor())
+    budget = (high * scale).floor() / scale
+    rows = ((low < budget) & (budget < high) & (high <= low * (1 + _TOLERANCE))).nonzero()[:, 0]
+    if len(rows):
+        rows = rows[holds(margins(rows, budget[rows]))]
+    return low.index_copy(0, rows, budget[rows])
