@@ -79,7 +79,8 @@ def _standard_form(batch: np.ndarray, reading: Reading, source: object) -> np.nd
         raise InputError(f"{source} holds {batch.dtype}, not numbers")
     if not _fits(batch, reading):
         if batch.ndim == 4 and batch.shape[3] in (1, 3) and batch.shape[1] not in (1, 3):
-            if reading.scores and not reading.shape and reading.scores(batch.shape[1:]):
+            unknown = not (reading.shape or reading.orders_colours)
+            if unknown and reading.scores and reading.scores(batch.shape[1:]):
                 raise InputError(
                     f"{source} has its colours last, and the model runs with them first or last; "
                     "store them first, or store floats in the order and scale that it takes"

@@ -28,6 +28,7 @@ class Reading:
     own: bool = False  # lipsense did not train the model, so images stay as they are stored
     # For a sample's shape, the number of classes that the model scores, or None if it fails on it.
     scores: Callable[[tuple[int, ...]], int | None] | None = None
+    orders_colours: bool = False  # the model itself moves colours from first to where it has them
     test_only: bool = False  # a source's own training set need not be read
     labelled: bool = True
 

@@ -15,6 +15,7 @@ from lipsense.experiment.settings import READING, Options, Settings
 from lipsense.io.metadata import Metadata, Origin
 from lipsense.model import Classifier
 from lipsense.network.frozen import copy_of
+from lipsense.storage.onnx import OnnxModule
 from lipsense.threat import Threat, check_budget
 
 _PROBES = 5  # samples; a batch that no layer mistakes for an image's channels
@@ -72,6 +73,7 @@ def reading_for(settings: Options, model: nn.Module | None) -> Reading:
     stated = model.classes if isinstance(model, Classifier) else getattr(model, "classes_", None)
     return replace(
         asked,
+        orders_colours=isinstance(model, OnnxModule),
         own=model is not None and not metadata.is_trained,
         features=agreed_order("features", settings.features, features),
         classes=agreed_order("classes", classes, stated),

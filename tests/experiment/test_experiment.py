@@ -133,7 +133,8 @@ def test_bad_options_stop_before_any_training(run, monkeypatch, capsys, tmp_path
 
 def test_divergence_stops_with_a_message(run, monkeypatch, capsys):
     monkeypatch.setattr(
-        "lipsense.backends.linf_dist.LinfDist.loss", lambda *_: torch.tensor(math.nan)
+        "lipsense.backends.linf_dist.LinfDist.loss",
+        lambda *_: torch.tensor(math.nan, requires_grad=True),
     )
     assert "diverged" in refused(capsys, run, code=1)
 
