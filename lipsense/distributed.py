@@ -9,14 +9,13 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch import distributed as dist
 from tqdm import tqdm
 
-Value = TypeVar("Value")
 _joined, _sharing = ContextVar("joined", default=False), ContextVar("sharing", default=False)
 
 
@@ -62,7 +61,7 @@ def say(note: str) -> None:
         print(note, file=sys.stderr)
 
 
-def gather(job: Callable[[], Value]) -> list[Value]:
+def gather[Value](job: Callable[[], Value]) -> list[Value]:
     """Every process's result. If one fails, all raise its error, and none is left waiting."""
     if size() == 1:
         return [job()]
@@ -77,7 +76,7 @@ def gather(job: Callable[[], Value]) -> list[Value]:
     return [value for value, _ in everyone]
 
 
-def lead(job: Callable[[], Value]) -> Value:
+def lead[Value](job: Callable[[], Value]) -> Value:
     """Runs the job on rank 0, and returns its result on every process."""
     return gather(lambda: None if rank() else job())[0]  # type: ignore[return-value]
 

@@ -9,7 +9,7 @@ HEADER = Path(__file__).parent / "kernels" / "thread_blocks.h"
 
 
 def kernel_names(program):
-    return re.findall(r"__launch_bounds__\(THREADS \* THREADS\)\n(\w+)\(", program.source)
+    return re.findall(r"__launch_bounds__\(THREADS \* THREADS.*\)\n(\w+)\(", program.source)
 
 
 class Emulator:

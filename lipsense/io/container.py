@@ -4,7 +4,7 @@ import json
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import safetensors
 import safetensors.torch
@@ -17,7 +17,6 @@ from lipsense.io.files import digest, write_atomically
 FORMAT = 1
 Header = dict[str, Any]
 Tensors = dict[str, Tensor]
-Model = TypeVar("Model")
 _MALFORMED = (
     *(safetensors.SafetensorError, ArithmeticError, AssertionError, AttributeError),
     *(LookupError, RuntimeError, TypeError, ValueError),
@@ -60,7 +59,7 @@ def is_intact(path: Path) -> bool:
 
 
 @torch.inference_mode(False)  # attacks and auto_LiRPA need ordinary tensors
-def read(
+def read[Model](
     path: str | os.PathLike[str], package: str, assemble: Callable[[Header, Tensors], Model]
 ) -> Model:
     if not Path(path).is_file():

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
@@ -12,7 +12,6 @@ from lipsense.network.precision import Precision
 
 Box = tuple[Tensor, Tensor]
 Rewrite = Callable[[Any], Iterable[nn.Module]]
-Factory = TypeVar("Factory", bound=Callable[..., nn.Module])
 
 TYPES: dict[type, "LayerType"] = {}  # types match exactly, since a subclass may compute anything
 REWRITES: dict[str, Rewrite] = {}  # by a class's full name, so that its library need not load
@@ -145,7 +144,7 @@ def rewrites(*kinds: type | str) -> Callable[[Rewrite], Rewrite]:
     return register
 
 
-def function(*names: str) -> Callable[[Factory], Factory]:
+def function[Factory: Callable[..., nn.Module]](*names: str) -> Callable[[Factory], Factory]:
     """Registers the layer that stands for a torch function, made from its other arguments."""
 
     def register(factory: Factory) -> Factory:

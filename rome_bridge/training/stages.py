@@ -4,7 +4,7 @@ import json
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import nn
@@ -14,8 +14,6 @@ from lipsense.experiment.results import file_stem
 from lipsense.io.container import is_intact
 from lipsense.io.files import TEMPORARY, digest, locked, remove_leftovers
 from rome_bridge.models import storage
-
-Module = TypeVar("Module", bound=nn.Module)
 
 
 def _digest(value: object) -> str:
@@ -38,7 +36,9 @@ class Stages:
         self.used: dict[Path, float] = {}  # the training seconds of each part that was asked for
         self._loaded: dict[Path, tuple[Any, dict[str, Any]]] = {}
 
-    def get(self, identity: tuple[Any, ...], inputs: object, train: Callable[[], Module]) -> Module:
+    def get[Module: nn.Module](
+        self, identity: tuple[Any, ...], inputs: object, train: Callable[[], Module]
+    ) -> Module:
         """`identity` is the part's name, the run's seed and the part's variant. It alone seeds the
         training. `inputs` is all else that the result depends on. Both are plain JSON values."""
         path = self.folder / f"{file_stem(identity[0], _digest([identity, inputs]))}.safetensors"

@@ -28,7 +28,7 @@ from rome_bridge.threat import Threat
 from rome_bridge.training import attackers, defences, detectors, transmitters
 from rome_bridge.training.balance import balance
 from rome_bridge.training.context import TrainingContext
-from rome_bridge.training.stages import Module, Stages
+from rome_bridge.training.stages import Stages
 
 RESNET, CONV1D = "resnet", "conv1d"
 EXPERTS = 4
@@ -76,7 +76,7 @@ class System:
         self._inputs = own_code(), samples, astuple(channel), astuple(preset.baseline)
         self._contexts: dict[str, TrainingContext] = {}
 
-    def stage(
+    def stage[Module: nn.Module](
         self, name: str, train: Callable[[], Module], *variant: object, needs: object = None
     ) -> Module:
         """`variant` tells parts of one name apart, and `needs` adds to what they depend on."""

@@ -84,7 +84,8 @@ sparse_ranked_sum(const float* a, const float* c, const float* ends, const float
     });
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS * THREADS)
+// Without a stated number of blocks a multiprocessor, the assembler spills to fit in one more.
+extern "C" __global__ void __launch_bounds__(THREADS * THREADS, RANKS > 12 ? 2 : 4)
 sparse_ranking(const float* a, const float* c, const float* ends, const float* w, int* index,
                unsigned char* todo, int batch, int outputs, int inputs, int most) {
     w += (long long)blockIdx.x * inputs;

@@ -11,6 +11,7 @@ import types
 import warnings
 from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
@@ -84,7 +85,8 @@ def auto_lirpa() -> Any:
     depth, handlers = sys.getrecursionlimit(), logging.root.handlers[:]
     logging.getLogger("torch.utils.cpp_extension").addFilter(_is_not_about_cuda)
     try:
-        with quietly():
+        # It decorates functions with torch.jit.script, which torch 2.16 lacks. They run as written.
+        with quietly(), mock.patch.object(torch.jit, "script", lambda plain: plain, create=True):
             _supply_missing_names()
             library = importlib.import_module("auto_LiRPA")
     except ModuleNotFoundError as error:
