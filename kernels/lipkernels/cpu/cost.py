@@ -12,7 +12,9 @@ _NEURONS, _SAMPLES = 4, 32  # the estimate tries this many of each
 _FEWEST_PAIRS = 1 << 23  # under this, the estimate itself would show
 # Cycles, measured on one processor: for a call, to transpose a vector, and to select from one.
 _CALL, _TRANSPOSE, _SELECT = 200_000, 20, 16
-_CACHED = 1 << 18  # values in a block that fits the second-level cache
+# Values in a block that fits the second-level cache, and the cycles that a listed vector adds in
+# such a block and in a larger one. AVX2's short blocks lower their cuts and start again more often.
+_CACHED, _NEAR, _FAR = (1 << 18, 0.7, 1.5) if WIDTH == 16 else (1 << 16, 2.8, 5.9)
 _LEAST_RATIO = 0.25  # a lower cut keeps nearly every input
 _ZERO = np.float32(0)
 
@@ -64,7 +66,7 @@ def pays(
     if pairs * cycles < _FEWEST_PAIRS or batch < _SAMPLES or ratio < _LEAST_RATIO:
         return False
     vectors, sides = (batch + -batch % BLOCK) / WIDTH, 1 + (a.data_ptr() != c.data_ptr())
-    each = cycles + sides * (0.7 if sides * inputs * BLOCK < _CACHED else 1.5)
+    each = cycles + sides * (_NEAR if sides * inputs * BLOCK < _CACHED else _FAR)
     neuron = 600 + _SELECT * inputs / WIDTH + 10 * cycles * vectors
     spare = (
         pairs / WIDTH * cycles - _CALL - _TRANSPOSE * sides * vectors * inputs - outputs * neuron
