@@ -49,13 +49,7 @@ class Recipe:
 
 
 class Backend(nn.Module):
-    """A network from raw inputs to sensor logits, with its own way of training.
-
-    Set `replayable` if `loss` reads no value back from a GPU, draws random numbers only there, and
-    depends on no Python state but `progress`. Its steps then run as CUDA graphs.
-    """
-
-    replayable = False
+    """A network from raw inputs to sensor logits, with its own way of training."""
 
     def __init__(
         self, task: Task, network: nn.Sequential, certifier: str, recipe: Recipe | None = None

@@ -56,8 +56,6 @@ class GroupSortNet(Backend):
     certified radius, the margin over the tight pairwise constant.
     """
 
-    replayable = True
-
     def __init__(self, task: Task) -> None:
         channels, widths, samples = _PRESETS[task.preset]
         rate, batch_size, *_ = _TUNING[task.norm]

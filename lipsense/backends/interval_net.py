@@ -115,8 +115,6 @@ class IntervalNet(Backend):
     Only boxes pass through it, so a step costs two ordinary ones. Vectors get no convolutions.
     """
 
-    replayable = True
-
     def __init__(self, task: Task) -> None:
         grey, colour, width, samples = _PRESETS[task.preset]
         decay = 2 * _BATCH / (_RATE * samples)  # weights are forgotten about once over the run

@@ -48,7 +48,6 @@ class DistanceBackend(Backend):
     There are `width` outputs. Each moves by at most `gain` * eps / std.
     """
 
-    replayable = True
     presets: ClassVar[Presets] = {
         "quick": ([512, 512], 32, Recipe(500_000, 128, 0.1)),
         "standard": ([640, 640, 640], 64, Recipe(3_000_000, 256, 0.07)),

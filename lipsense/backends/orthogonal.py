@@ -55,8 +55,6 @@ def _convolutions(shape: Sequence[int], stages: Stages) -> list[nn.Module]:
 class OrthogonalNet(Backend):
     """Stiefel layers and a free last layer, trained on each rival's certified l2 radius."""
 
-    replayable = True
-
     def __init__(self, task: Task) -> None:
         preset, shape = _PRESETS[task.preset], task.input_shape
         network = nn.Sequential(layers.Affine.normalise(task.mean, task.std))

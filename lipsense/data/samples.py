@@ -111,7 +111,5 @@ class Split:
         return (linf, slack) if norm == "linf" else (l2, slack * math.sqrt(math.prod(self.shape)))
 
     def _per_sample(self, rows: Rows) -> list[np.ndarray | None]:
-        if self.names is None and self.stretch is None:  # rows on a GPU need not be read back
-            return [None, None]
         index = rows if isinstance(rows, slice) else rows.cpu().numpy()
         return [None if note is None else note[index] for note in (self.names, self.stretch)]

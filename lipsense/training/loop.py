@@ -10,19 +10,16 @@ from torch import Tensor, nn
 
 from lipsense import distributed
 from lipsense.backends import Recipe
-from lipsense.devices import device_of, training_dtype
+from lipsense.devices import training_dtype
 from lipsense.errors import DivergenceError, InputError
 from lipsense.io.container import Tensors, within
 from lipsense.io.resuming import ResumeStore
 from lipsense.layers.muon import StiefelMuon, stiefel_weights
-from lipsense.training.replay import Replayed
 
 SAVE_SECONDS = 20.0
 _READ_SECONDS = 1.0  # between readings of the loss on a GPU, each of which waits for its work
-_STEPS_A_SECOND = 500  # roughly, on a GPU
 Optimisers = dict[str, torch.optim.Optimizer]  # by their names in a saved state
 LossOn = Callable[[Tensor, float], Tensor]
-Groups = Sequence[tuple[nn.Module, float]]  # each module with its share of the learning rate
 
 
 class _Loss(nn.ModuleList):
@@ -65,7 +62,7 @@ def _restore(modules: nn.Module, optimisers: Optimisers, tensors: Tensors) -> No
         torch.cuda.set_rng_state(tensors["cuda"], device)
 
 
-def _adamw(groups: Groups, recipe: Recipe, replay: bool) -> torch.optim.AdamW:
+def _adamw(groups: Sequence[tuple[nn.Module, float]], recipe: Recipe) -> torch.optim.AdamW:
     entries = []
     for module, share in groups:
         orthogonal = set(stiefel_weights(module))
@@ -77,12 +74,12 @@ def _adamw(groups: Groups, recipe: Recipe, replay: bool) -> torch.optim.AdamW:
             entries.append(
                 {"params": apart, "share": share * recipe.vector_share, "weight_decay": 0}
             )
-    return torch.optim.AdamW(entries, betas=(0.9, 0.99), eps=1e-10, fused=True, capturable=replay)
+    return torch.optim.AdamW(entries, betas=(0.9, 0.99), eps=1e-10, fused=True)
 
 
-def _optimisers(groups: Groups, recipe: Recipe, replay: bool = False) -> Optimisers:
+def _optimisers(groups: Sequence[tuple[nn.Module, float]], recipe: Recipe) -> Optimisers:
     """Muon for the weights of Stiefel layers, and AdamW for all other parameters."""
-    optimisers: Optimisers = {"optimiser": _adamw(groups, recipe, replay)}
+    optimisers: Optimisers = {"optimiser": _adamw(groups, recipe)}
     for index, (module, share) in enumerate(groups):
         if weights := stiefel_weights(module):
             muon = StiefelMuon(module, dtype=training_dtype(weights[0].device))
@@ -92,22 +89,21 @@ def _optimisers(groups: Groups, recipe: Recipe, replay: bool = False) -> Optimis
 
 
 def optimise(
-    groups: Groups,
+    groups: Sequence[tuple[nn.Module, float]],
     loss_on: LossOn,
     count: int,
     recipe: Recipe,
     *,
     seconds: float | None = None,
     label: str = "train",
-    replay: bool = False,
     resume_store: ResumeStore = ResumeStore(),  # noqa: B008
 ) -> Progress:
     """Minimise `loss_on(rows, progress)` over `count` rows, in shuffled batches of nearly one size.
 
-    The modules end in eval mode. With `replay`, steps run as CUDA graphs: see `Replayed`.
+    `groups` pairs each module with its share of the learning rate. They end in eval mode.
     """
     modules = _Loss(module for module, _ in groups).train()
-    optimisers = _optimisers(groups, recipe, replay)
+    optimisers = _optimisers(groups, recipe)
     modules.loss_on, per_epoch = loss_on, max(1, round(count / recipe.batch_size))
     done, size = Progress(torch.empty(0), per_epoch), distributed.size()
     if count // per_epoch < size:
@@ -120,19 +116,6 @@ def optimise(
 
     def progress() -> float:
         return done.seconds / seconds if seconds else done.seen / recipe.samples
-
-    def update(rows: Tensor, at: float) -> Tensor:
-        for optimiser in optimisers.values():
-            optimiser.zero_grad()
-            for group in optimiser.param_groups:
-                group["lr"] = group["share"] * recipe.rate_at(at)
-        loss = step(rows, at)
-        loss.backward()
-        if recipe.clip is not None:
-            nn.utils.clip_grad_norm_(modules.parameters(), recipe.clip)
-        for optimiser in optimisers.values():
-            optimiser.step()
-        return loss.detach()
 
     def save() -> None:
         numbers = {name: value for name, value in vars(done).items() if name != "order"}
@@ -148,8 +131,6 @@ def optimise(
             bar.set_postfix_str(f"loss {mean:.3f}", refresh=False)
             losses.clear()
 
-    steps = seconds * _STEPS_A_SECOND if seconds else recipe.samples / recipe.batch_size
-    advance = Replayed(update, device_of(modules), steps) if replay else update
     losses: list[Tensor] = []  # those not yet checked
     start, saved_at, read_at = time.perf_counter() - done.seconds, done.seconds, done.seconds
     shape = "{desc} {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
@@ -161,7 +142,11 @@ def optimise(
             least, longer = divmod(count, per_epoch)
             rows = done.order[done.step * least + min(done.step, longer) :]
             rows = rows[: (least + (done.step < longer)) // size * size]
-            losses.append(loss := advance(rows[distributed.rank() :: size], progress()))
+            for optimiser in optimisers.values():
+                for group in optimiser.param_groups:
+                    group["lr"] = group["share"] * recipe.rate_at(progress())
+            loss = step(rows[distributed.rank() :: size], progress())
+            losses.append(loss.detach())
             # Every process must read the same time, since it decides when they communicate.
             now = distributed.mean(
                 torch.tensor(time.perf_counter() - start, dtype=torch.float64)
@@ -169,6 +154,13 @@ def optimise(
             if loss.is_cpu or now >= min(read_at + _READ_SECONDS, saved_at + SAVE_SECONDS):
                 read_at = now
                 check_losses()
+            for optimiser in optimisers.values():
+                optimiser.zero_grad()
+            loss.backward()
+            if recipe.clip is not None:
+                nn.utils.clip_grad_norm_(modules.parameters(), recipe.clip)
+            for optimiser in optimisers.values():
+                optimiser.step()
             done.step, done.seen, done.seconds = done.step + 1, done.seen + len(rows), now
             if done.seconds >= saved_at + SAVE_SECONDS:
                 saved_at = done.seconds

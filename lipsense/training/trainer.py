@@ -8,9 +8,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from lipsense import distributed
 from lipsense.backends import Backend, Task
-from lipsense.data import Dataset, Split
+from lipsense.data import Dataset
 from lipsense.io.metadata import Metadata
 from lipsense.io.resuming import ResumeStore
 from lipsense.layers import Affine
@@ -118,24 +117,13 @@ def train(
     inputs = _Preprocessing(data, backend.task.eps, recipe.distortion)
     epoch = _balanced_epoch(data.train.y.cpu())
 
-    on_one_gpu = device.type == "cuda" and distributed.size() == 1 and type(split) is Split
-    if replay := on_one_gpu and backend.replayable and objective.constant is not None:
-        split, epoch = Split(split.x, split.y), epoch.to(device)
-
     def loss_on(rows: Tensor, progress: float) -> Tensor:
         batch = split[epoch[rows]].to(device)
         return backend.loss(inputs(batch.x), functools.partial(objective, batch.y), progress)
 
     groups = [(backend, 1.0), (objective, _WEIGHTS_RATE / recipe.learning_rate)]
     done = optimise(
-        groups,
-        loss_on,
-        len(epoch),
-        recipe,
-        seconds=seconds,
-        label=label,
-        replay=replay,
-        resume_store=resume_store,
+        groups, loss_on, len(epoch), recipe, seconds=seconds, label=label, resume_store=resume_store
     )
     start = time.perf_counter() - done.seconds
     if objective.weights is not None:

@@ -30,7 +30,7 @@ class OnIqRows(Backend):
         rows = nn.Flatten(), nn.Unflatten(1, (symbols, 2)), layers.Permute((0, 2, 1))
         outer = replace(inner.task, input_shape=task.input_shape)
         super().__init__(outer, nn.Sequential(*rows), inner.certifier, inner.recipe)
-        self.inner, self.replayable = inner, inner.replayable
+        self.inner = inner
 
     def loss(self, x: Tensor, goal_at: GoalAt, progress: float) -> Tensor:
         return self.inner.loss(self.network(x), goal_at, progress)

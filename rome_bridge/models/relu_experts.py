@@ -20,7 +20,7 @@ _CAP = 0.5  # a hopeless sample costs at most the inverse of this
 class DenseIbp(Backend):
     """`dense-ibp`: a capped cross-entropy of IBP's bounds on the margins, as the budget grows."""
 
-    method, width, replayable = "ibp", 256, True
+    method, width = "ibp", 256
     clean_weight = 0.2  # of the plain cross-entropy; without it a large budget drops whole classes
 
     def __init__(self, task: Task) -> None:

@@ -17,7 +17,6 @@ import lipsense
 import rome_bridge
 from lipsense import cli, layers, rules
 from lipsense.backends import BACKENDS
-from lipsense.training.replay import Replayed
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 
@@ -261,22 +260,6 @@ def test_train_through_rules(options, arrays, tmp_path):
         path, backend="groupsort", rules=text, epochs=10, device="cuda", **options
     )
     assert (model(x.cuda()).argmax(1).cpu() == y).float().mean() > 0.8
-
-
-@pytest.mark.parametrize("backend", ["linf-dist", "groupsort", "orthogonal", "interval-net"])
-def test_replayed_steps_learn_what_launched_steps_do(backend, arrays, monkeypatch):
-    def scores():
-        norm = "l2" if backend == "orthogonal" else "linf"
-        options = {"backend": backend, "norm": norm, "eps": 0.02, "epochs": 300, "shift": 1}
-        return lipsense.train(arrays[0], device="cuda", **options)(arrays[1].cuda())
-
-    replays, replay = [], torch.cuda.CUDAGraph.replay
-    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
-    monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
-    replayed = scores()
-    assert len(replays) > 200
-    monkeypatch.setattr(Replayed, "_run", lambda self, rows, at: self.update(rows, at))
-    assert_close(replayed, scores(), rtol=1e-3, atol=1e-3)
 
 
 def test_divergence_stops_training(arrays, monkeypatch):

@@ -71,7 +71,6 @@ class _Bench:
                 if isinstance(layer, layers.OrthogonalLinear | layers.GroupSort):
                     theirs.network[index] = _as_torchlip(torchlip, layer)
             if torchlip:
-                theirs.replayable = False  # its layers read values back
                 theirs.recipe = replace(theirs.recipe, learning_rate=1e-3)  # ours makes it diverge
                 found = self.row(theirs)
                 row |= {"deel-torchlip": found["samples a second"], "its peak MB": found["peak MB"]}
