@@ -87,18 +87,18 @@ def test_threads_follow_torch_and_leave_it_alone():
     ) == ["1", "1", "3", "3", "True"]
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="ru_maxrss is in kB on Linux only")
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads the peak memory from /proc")
 def test_memory_stays_linear():
     """One tensor of every pair would take 54 GB here, and 4 GB in the float64 case."""
     (grown,) = python("""
-        import resource, torch, lipkernels
+        import torch, lipkernels
         def work(batch, width, dtype):
             x, w = (torch.randn(n, width, dtype=dtype, requires_grad=True) for n in (batch, width))
             lipkernels.distance(x, w, 2).sum().backward()
             if dtype == torch.float32:
                 lipkernels.distance(x, w).sum().backward()
                 lipkernels.distance_interval(x, x + 1, w)
-            return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+            return int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
         before = work(2, 2, torch.float32)
         work(128, 2048, torch.float64)
         print(work(512, 5120, torch.float32) - before)

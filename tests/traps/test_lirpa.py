@@ -88,7 +88,7 @@ def test_crown_is_within_a_sample_of_a_plain_reference(certifier, reference):
 
 
 POOLED = """
-import resource, torch, lipsense
+import torch, lipsense
 from torch import nn
 torch.manual_seed(0)
 torch.set_num_threads(1)
@@ -99,11 +99,12 @@ network = nn.Sequential(
 )
 x = torch.rand(2, 3, 32, 32)
 lipsense.certify(lipsense.Classifier(network), x, eps=8 / 255, certifier="crown", search=False)
-print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+# ru_maxrss would start at the peak of the process that runs the tests.
+print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
 """
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="it reads the peak memory in Linux's unit")
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads the peak memory from /proc")
 def test_crown_bounds_a_pooled_network_within_2_gb():
     done = subprocess.run([sys.executable, "-c", POOLED], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-500:]
