@@ -92,13 +92,14 @@ def test_memory_stays_linear():
     """One tensor of every pair would take 54 GB here, and 4 GB in the float64 case."""
     (grown,) = python("""
         import torch, lipkernels
+        from lipsense.cli.bench.timing import status_megabytes
         def work(batch, width, dtype):
             x, w = (torch.randn(n, width, dtype=dtype, requires_grad=True) for n in (batch, width))
             lipkernels.distance(x, w, 2).sum().backward()
             if dtype == torch.float32:
                 lipkernels.distance(x, w).sum().backward()
                 lipkernels.distance_interval(x, x + 1, w)
-            return int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
+            return round(1024 * status_megabytes("VmHWM"))
         before = work(2, 2, torch.float32)
         work(128, 2048, torch.float64)
         print(work(512, 5120, torch.float32) - before)

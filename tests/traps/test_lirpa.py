@@ -89,6 +89,7 @@ def test_crown_is_within_a_sample_of_a_plain_reference(certifier, reference):
 
 POOLED = """
 import torch, lipsense
+from lipsense.cli.bench.timing import status_megabytes
 from torch import nn
 torch.manual_seed(0)
 torch.set_num_threads(1)
@@ -100,7 +101,7 @@ network = nn.Sequential(
 x = torch.rand(2, 3, 32, 32)
 lipsense.certify(lipsense.Classifier(network), x, eps=8 / 255, certifier="crown", search=False)
 # ru_maxrss would start at the peak of the process that runs the tests.
-print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
+print(round(1024 * status_megabytes("VmHWM")))
 """
 
 
