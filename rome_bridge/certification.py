@@ -14,10 +14,12 @@ from lipsense.bounds.interval import Interval
 from lipsense.bounds.lirpa.certifiers import AlphaCrown, Cap, Crown, CrownIbp, Ibp
 from lipsense.bounds.margins import probability_margins
 from lipsense.bounds.search import holds
+from lipsense.devices import clock
 from lipsense.errors import InputError
 from lipsense.model import Classifier, as_classifier, by_class
 from lipsense.network import refuse_hooks
 from lipsense.specification import LogitBounds, Tightest
+from rome_bridge.bound_cache import SKIPPED, BoundCache
 from rome_bridge.channel import CONFIDENCE, ESTIMATE_RISK, Reception, as_columns, as_symbols
 from rome_bridge.models.ensemble import Ensemble
 from rome_bridge.threat import Power, Threat, threat_named
@@ -159,77 +161,137 @@ class ReceiverCertifier:
         return ball.noise_limits(reception, risk / len(self.threat.enclosing_balls)) + distortion
 
 
+@dataclass(frozen=True)
+class PreparedNetwork:
+    """An expert or a detector on one reception, and the `seconds` that preparing it took."""
+
+    logits: Tensor
+    balls: dict[Threat, tuple[Certifier, Tensor]]
+    seconds: float
+    cache: BoundCache | None
+
+
+SharedNetworks = dict[Classifier, PreparedNetwork]
+
+
 class PreparedReceiver:
-    """One receiver on one reception, ready to be certified at any power."""
+    """One receiver on one reception, ready to be certified at any power.
+
+    Receivers with the same reception and the same experts' certifiers may be given one `shared`
+    dictionary, which starts empty. Each expert is then run and bounded once for all of them.
+    """
 
     @torch.no_grad()
-    def __init__(self, certifier: ReceiverCertifier, reception: Reception) -> None:
+    def __init__(
+        self,
+        certifier: ReceiverCertifier,
+        reception: Reception,
+        shared: SharedNetworks | None = None,
+    ) -> None:
         self.certifier, self.reception = certifier, reception
         self.receiver = receiver = certifier.receiver
         centre, self.bounded = certifier.centre(reception), _bounded(receiver)
-        for model in self.bounded:
-            model.check_inputs(centre)
-        logits = functools.cache(lambda model: model.logits(centre))
-        scores = receiver.decide(centre, lambda model: model.decide(logits(model)))
+        known = {} if shared is None else shared
+
+        def now() -> float:  # reading a GPU's clock waits for its work
+            return 0.0 if shared is None else clock(centre.device)
+
+        self._reused = sum(known[model].seconds for model in self.bounded if model in known)
+        for model, certifiers in zip(self.bounded, certifier.certifiers, strict=True):
+            if model not in known:
+                model.check_inputs(centre)
+                start, logits = now(), model.logits(centre)
+                balls = {ball: (e, e.prepare(centre, logits)) for ball, e in certifiers.items()}
+                cache = None if shared is None else BoundCache()
+                known[model] = PreparedNetwork(logits, balls, now() - start, cache)
+        self.networks = {model: known[model] for model in self.bounded}
+
+        def scores_of(model: Classifier) -> Tensor:
+            return model.decide(known[model].logits) if model in known else model(centre)
+
+        scores = receiver.decide(centre, scores_of)
         self.prediction, self.classes = scores.argmax(1), scores.shape[1]
         self.certifiable = scores.isfinite().all(1) & certifier.covered(reception)
-        self.prepared = {
-            model: {ball: (e, e.prepare(centre, logits(model))) for ball, e in certifiers.items()}
-            for model, certifiers in zip(self.bounded, certifier.certifiers, strict=True)
-        }
         self.batch_size = min(c.batch_size for each in certifier.certifiers for c in each.values())
+        self._reused -= self._cache_seconds()
+
+    @property
+    def saved_seconds(self) -> float:
+        """What the shared work that was reused since this was made would have cost."""
+        return self._reused + self._cache_seconds()
+
+    def _cache_seconds(self) -> float:
+        return sum(each.cache.saved_seconds for each in self.networks.values() if each.cache)
 
     @torch.no_grad()
     def margin_bounds(self, classes: Tensor, psr_db: Power) -> tuple[Tensor, Tensor]:
         """Lower bounds on each expert's margins for `classes`, [batch, experts, rivals], and on
-        the differences of the detector's scores, [batch, experts, experts]."""
+        the differences of the detector's scores, [batch, experts, experts]. A sample whose class
+        is `SKIPPED` gets -inf."""
         radii, experts = self.certifier.radii(self.reception, psr_db), self.receiver.members
         blank = functools.partial(self.reception.deviation.new_full, fill_value=-torch.inf)
-        margins = blank((len(classes), len(experts), self.classes - 1))
-        gaps = blank((len(classes), len(experts), len(experts)))
         box = self.certifier.symbol_radii(self.reception, psr_db)
 
         def bounds(model: Classifier, rows: Tensor) -> LogitBounds:
             found = []
-            for ball, (engine, prepared) in self.prepared[model].items():
+            for ball, (engine, prepared) in self.networks[model].balls.items():
                 eps = box if box is not None and _starts_from_box(engine) else radii[ball]
                 found.append(engine.bounds(prepared[rows], eps[rows]))
             return Tightest.of(found)
 
-        for y, rows in by_class(classes, self.batch_size):
-            for index, expert in enumerate(experts):
-                margins[rows, index] = expert.margins(bounds(expert, rows), y)
-        for detector in self.bounded[len(experts) :]:
-            for rows in torch.arange(len(classes), device=classes.device).split(self.batch_size):
-                gaps[rows] = detector.differences(bounds(detector, rows))
-        return margins, gaps
+        def bound_margins(expert: Classifier, wanted: Tensor) -> Tensor:
+            found = blank((len(wanted), self.classes - 1))
+            for y, rows in by_class(wanted, self.batch_size):
+                found[rows] = expert.margins(bounds(expert, rows), y)
+            return found
 
-    def holds(self, psr_db: Power) -> Tensor:
-        """[batch]: whether the prediction is proven against every jammer of `psr_db`."""
-        margins, gaps = self.margin_bounds(self.prediction, psr_db)
+        def margins(expert: Classifier) -> Tensor:
+            bound = functools.partial(bound_margins, expert)
+            if cache := self.networks[expert].cache:
+                powers = torch.as_tensor(psr_db, dtype=torch.float64, device=classes.device)
+                return cache.margins(classes, powers.expand(len(classes)), bound)
+            return bound(classes)
+
+        gaps = blank((len(classes), len(experts), len(experts)))
+        for detector in self.bounded[len(experts) :]:
+            for rows in filter(len, (classes != SKIPPED).nonzero()[:, 0].split(self.batch_size)):
+                gaps[rows] = detector.differences(bounds(detector, rows))
+        return torch.stack([margins(expert) for expert in experts], 1), gaps
+
+    def holds(self, psr_db: Power, wanted: Tensor | None = None) -> Tensor:
+        """[batch]: whether the prediction is proven against every jammer of `psr_db`. Samples
+        that are not `wanted` cost nothing, and get False."""
+        wanted = self.certifiable if wanted is None else self.certifiable & wanted
+        margins, gaps = self.margin_bounds(self.prediction.where(wanted, SKIPPED), psr_db)
         receiver = self.receiver
         leads = probability_margins(margins * margins.new_tensor(receiver.sharpness)[:, None])
         weights = weight_bounds(gaps * receiver.focus)
-        return self.certifiable & holds(
-            vote_margins(leads, weights, receiver.reserve, receiver.share)
-        )
+        return wanted & holds(vote_margins(leads, weights, receiver.reserve, receiver.share))
 
     def proven(self, psr_db: float) -> Tensor:
         """`psr_db` for the samples that are certified at it, and -inf for the others."""
         return torch.full_like(self.reception.power, psr_db).where(self.holds(psr_db), -math.inf)
 
-    def largest_psr(self) -> Tensor:
+    def largest_psr(
+        self, held: Tensor | None = None, failed: Tensor | None = None, within_db: float = 0.0
+    ) -> Tensor:
         """The largest multiple of 0.01 dB that was tried and held; -inf where none did.
 
-        Votes saturate, which defeats the secants of `lipsense.search`, so this bisects.
+        A slow certifier can start between a PSR that `held` and one that `failed`, and stop once
+        the two are `within_db`. Votes saturate, which defeats the secants of `lipsense.search`,
+        so this bisects.
         """
         least, most = (round(end * _STEPS_A_DB) for end in _SEARCHED)
         low, high = (torch.full_like(self.reception.power, end) for end in (least - 1, most + 1))
-        for _ in range((most - least + 2).bit_length()):
+        best = torch.full_like(low, -torch.inf) if held is None else held
+        low = low.maximum((best * _STEPS_A_DB).floor())
+        high = high if failed is None else high.minimum((failed * _STEPS_A_DB).ceil())
+        while (wanted := high - low > max(1, within_db * _STEPS_A_DB)).any():
             middle = ((low + high) / 2).floor()
-            good = self.holds(middle / _STEPS_A_DB)
-            low, high = middle.where(good, low), high.where(good, middle)
-        return (low / _STEPS_A_DB).where(low >= least, -torch.inf)
+            good = self.holds(middle / _STEPS_A_DB, wanted)
+            best = (middle / _STEPS_A_DB).where(good, best)
+            low, high = middle.where(good, low), high.where(good | ~wanted, middle)
+        return best
 
     def certificate(self, psr_db: float, best: Tensor) -> Certificate:
         """`best` holds each sample's largest proven PSR."""

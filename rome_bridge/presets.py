@@ -33,6 +33,7 @@ class Preset:
     attack_steps: int
     attack_restarts: int
     subset: int  # test samples for slow certifiers
+    sensor_seconds: float | None = None  # if set, it replaces `sensor_samples`
 
 
 PRESETS = {
@@ -53,7 +54,7 @@ PRESETS = {
         subset=20,
     ),
     "standard": Preset(
-        BaselineSizes(32, ((64, 1, 2), (128, 2, 2), (24, 1, 1)), 64, 700_000, 6e-3),
+        BaselineSizes(24, ((48, 1, 2), (96, 1, 2), (24, 1, 1)), 64, 650_000, 8e-3),
         co_training=60_000,
         sensors="quick",
         sensor_samples=300_000,

@@ -53,15 +53,20 @@ def _convolutions(shape: Sequence[int], stages: Stages) -> list[nn.Module]:
 
 
 class OrthogonalNet(Backend):
-    """Stiefel layers and a free last layer, trained on each rival's certified l2 radius."""
+    """Stiefel layers and a free last layer, trained on each rival's certified l2 radius.
 
-    def __init__(self, task: Task) -> None:
+    `stages` and `widths` replace the preset's convolutions and dense layers.
+    """
+
+    def __init__(
+        self, task: Task, stages: Stages | None = None, widths: Sequence[int] | None = None
+    ) -> None:
         preset, shape = _PRESETS[task.preset], task.input_shape
         network = nn.Sequential(layers.Affine.normalise(task.mean, task.std))
         if len(shape) in (2, 3):
-            network.extend(_convolutions(shape, preset.stages))
+            network.extend(_convolutions(shape, preset.stages if stages is None else stages))
         features = network.append(nn.Flatten()).eval()(torch.zeros(1, *shape)).shape[1]
-        for width in preset.widths:
+        for width in widths or preset.widths:
             network.extend([layers.StiefelLinear(features, width), layers.HalfAbs(width)])
             features = width
         network.append(nn.Linear(features, task.sensors))

@@ -38,7 +38,7 @@ class _Toml(configargparse.ConfigFileParser):
         if (action.nargs == 0) != isinstance(value, bool) or isinstance(value, dict):
             raise ValueError(f"{key} cannot be {value!r}")
         texts = list(map(str, value if isinstance(value, list) else [value]))
-        if len(texts) != 1 and not action.nargs:
+        if len(texts) != 1 and action.nargs in (None, 1):
             raise ValueError(f"{key} cannot take {len(texts)} values")
         for place, text in enumerate(texts):
             path = folder / Path(text).expanduser()

@@ -28,11 +28,15 @@ def file_stem(*parts: object) -> str:
 
 @dataclass(frozen=True)
 class Report:
-    """How to present rows: the fields that identify one, the table, and the plots by file name."""
+    """How to present rows: the fields that identify one, the table, and the plots by file name.
+
+    `printed` is a shorter table for the terminal, if there is one.
+    """
 
     keys: tuple[str, ...]
     table: Callable[[list[Row]], Table]
     plots: Callable[["Results"], dict[str, bytes]]
+    printed: Callable[[list[Row]], Table] | None = None
 
 
 class Results(RunFolder):
@@ -93,5 +97,5 @@ class Results(RunFolder):
         super().finish()
 
     def summary(self) -> str:
-        table = self.report.table(self.rows).markdown()
+        table = (self.report.printed or self.report.table)(self.rows).markdown()
         return f"\n{self.run['data']}\n\n{table}\nSaved in {self.folder}"

@@ -10,13 +10,29 @@ from lipsense.devices import clock
 from lipsense.experiment.evaluation import Outcome, check_outcome, survivors
 from lipsense.reporting.tables import Row
 from rome_bridge.attack import fooled
-from rome_bridge.certification import Certificate, PreparedReceiver, ReceiverCertifier
+from rome_bridge.certification import (
+    Certificate,
+    PreparedReceiver,
+    ReceiverCertifier,
+    SharedNetworks,
+)
 from rome_bridge.channel import Reception
 from rome_bridge.models.ensemble import Ensemble
 from rome_bridge.threat import Threat
 
-# These find each sample's largest PSR. The others are too slow, and try only the PSRs asked for.
-SEARCHED = ("radius", "interval")
+QUICK = ("radius", "interval")  # the others are auto_LiRPA's
+_LIRPA_STEP_DB = 0.1
+
+
+@dataclass(frozen=True)
+class Job:
+    """A certifier, and the indices of its samples. Without `search` it tries only the PSRs asked
+    for. `shared` serves the jobs of one certifier and sample set, across a link's receivers."""
+
+    certifier: ReceiverCertifier
+    rows: Tensor
+    search: bool
+    shared: SharedNetworks
 
 
 @dataclass(frozen=True)
@@ -39,44 +55,47 @@ class Trial:
         return survivors(attack, open_, proven)
 
 
-def _certificates(
-    trial: Trial, certifier: ReceiverCertifier, rows: Tensor
-) -> list[tuple[Certificate, float]]:
-    """One for each PSR, with the seconds that predicting and certifying at that PSR alone took."""
-    reception, device = trial.reception[rows], rows.device
+def _certificates(trial: Trial, job: Job) -> list[tuple[Certificate, float]]:
+    """One for each PSR, with the seconds that predicting and certifying at that PSR alone take."""
+    reception, device = trial.reception[job.rows], job.rows.device
     start = clock(device)
-    prepared = PreparedReceiver(certifier, reception)
-    predicting = clock(device) - start
+    prepared = PreparedReceiver(job.certifier, reception, job.shared)
+    predicting = clock(device) - start + prepared.saved_seconds
     proven, seconds = [], []
     for psr_db in trial.jammed:
-        start = clock(device)
+        start = clock(device) + prepared.saved_seconds
         proven.append(prepared.proven(psr_db))
-        seconds.append(predicting + clock(device) - start)
-    best = prepared.largest_psr() if certifier.name in SEARCHED else torch.stack(proven).amax(0)
+        seconds.append(predicting + clock(device) + prepared.saved_seconds - start)
+    best = torch.stack(proven).amax(0)
+    if job.search and job.certifier.name in QUICK:
+        best = prepared.largest_psr()
+    elif job.search:
+        tried = best.new_tensor(list(trial.jammed))
+        failed = tried.where(tried > best[:, None], torch.inf).amin(1)
+        best = prepared.largest_psr(best, failed, _LIRPA_STEP_DB)
     return [(prepared.certificate(p, best), s) for p, s in zip(trial.jammed, seconds, strict=True)]
 
 
 @torch.no_grad()
-def evaluate(
-    trial: Trial, jobs: Sequence[tuple[ReceiverCertifier, Tensor]]
-) -> Iterator[tuple[Row, Tensor, Outcome]]:
-    """Yields (row fields, sample indices, outcome) for each PSR and job. A job is a certifier with
-    its sample indices. The jobs share one receiver and one attack."""
-    labels, reception, receiver = trial.labels, trial.reception, jobs[0][0].receiver
-    by_power = zip(*(_certificates(trial, *job) for job in jobs), strict=True)
+def evaluate(trial: Trial, jobs: Sequence[Job]) -> Iterator[tuple[Row, Tensor, Outcome]]:
+    """Yields (row fields, sample indices, outcome) for each PSR and job. The jobs share one
+    receiver and one attack."""
+    labels, reception, receiver = trial.labels, trial.reception, jobs[0].certifier.receiver
+    by_power = zip(*(_certificates(trial, job) for job in jobs), strict=True)
     clean = resisted = alive = receiver(reception.received).argmax(1) == labels
     for (psr_db, signals), timed in zip(trial.jammed.items(), by_power, strict=True):
         proven = torch.zeros_like(clean)
-        for (_, rows), (certificate, _) in zip(jobs, timed, strict=True):
-            proven[rows] |= certificate.certified
+        for job, (certificate, _) in zip(jobs, timed, strict=True):
+            proven[job.rows] |= certificate.certified
         # What a weaker jammer achieved, a stronger one can too.
         resisted = trial.white_box(receiver, psr_db, resisted, proven)
         right = {name: receiver(y).argmax(1) == labels for name, y in signals.items()}
         right["pgd"] = resisted
         alive = torch.stack([alive, *right.values()]).all(0)
-        for (_, rows), (certificate, seconds) in zip(jobs, timed, strict=True):
+        for job, (certificate, seconds) in zip(jobs, timed, strict=True):
+            rows = job.rows
             outcome = check_outcome(
                 certificate, labels[rows], clean[rows], alive[rows], True, seconds
             )
             accuracy = {name: int(flags[rows].sum()) / len(rows) for name, flags in right.items()}
-            yield {"psr_db": psr_db, "jammers": accuracy}, rows, outcome
+            yield {"psr_db": psr_db, "searched": job.search, "jammers": accuracy}, rows, outcome

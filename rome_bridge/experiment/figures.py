@@ -13,7 +13,7 @@ from lipsense.network import CHUNK
 from lipsense.reporting.panels import points
 from lipsense.reporting.tables import Row
 from rome_bridge.channel import Channel, Reception
-from rome_bridge.experiment.report import ACCURACY
+from rome_bridge.experiment.curves import ACCURACY
 from rome_bridge.jammers import Fgsm, Gaussian, Generated, Jammer, Pgd
 from rome_bridge.levels import GRID, Levels
 from rome_bridge.models.ensemble import Ensemble

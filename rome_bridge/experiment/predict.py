@@ -34,7 +34,7 @@ def predictions(settings: PredictSettings) -> Iterator[list[Row]]:
             except InputError as error:
                 raise InputError(f"{source}: {error}") from None
             splits.append(split)
-    usual = "interval" if link.receiver.members[0].metadata.certifier == "interval" else "radius"
+    usual = link.receiver.members[0].metadata.certifier or "radius"
     options = {"threat": threat.name, "noise": settings.noise}
     options["certifier"] = next(iter(settings.certifier), usual)
     generator = torch.Generator(device).manual_seed(settings.seed[0])

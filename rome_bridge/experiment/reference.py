@@ -6,7 +6,7 @@ from lipsense.errors import InputError
 from lipsense.io.spreadsheet import Sheet
 from lipsense.reporting.panels import points
 from lipsense.reporting.tables import Row
-from rome_bridge.experiment.report import ACCURACY
+from rome_bridge.experiment.curves import ACCURACY
 
 COUNTERPARTS = {  # for each column of the authors' file, our matching figure and series
     "no_defence_under_apg": ("16", "no defence"),

@@ -15,9 +15,9 @@ from lipsense.experiment.folder import describe_run, file_digest
 from lipsense.experiment.results import Results, file_stem
 from lipsense.model import Classifier
 from lipsense.rules import reasoner_for
-from rome_bridge.certification import ReceiverCertifier
+from rome_bridge.certification import ReceiverCertifier, SharedNetworks
 from rome_bridge.channel import Channel, symbol_count
-from rome_bridge.experiment.evaluation import SEARCHED, Trial, evaluate
+from rome_bridge.experiment.evaluation import QUICK, Job, Trial, evaluate
 from rome_bridge.experiment.report import report_for
 from rome_bridge.experiment.scenario import Scenario
 from rome_bridge.experiment.scrambled import evaluate_scrambled
@@ -28,13 +28,38 @@ from rome_bridge.models.ensemble import Ensemble
 from rome_bridge.models.iq import is_sequence
 from rome_bridge.models.link import Link, LinkMetadata
 from rome_bridge.models.networks import DecidingEncoder
+from rome_bridge.models.relu_experts import RELU_EXPERTS
 from rome_bridge.rays import NEEDS_FLAT_FADING
-from rome_bridge.training.system import CONV1D, RESNET, System, as_receiver, sensor_backend
+from rome_bridge.training.system import (
+    CONV1D,
+    EXPERT_STAGES,
+    RESNET,
+    System,
+    as_receiver,
+    sensor_backend,
+)
 from rome_bridge.training.transmitters import codeword_control, untrained_baseline
 
 _SLOW = {"cap", "crown", "alpha-crown"}
+_CONTEST = {  # by threat: the best experts that we found for the radius, for IBP and for CROWN
+    "energy": ("orthogonal", "dense-ibp", "dense-crown"),
+    "peak": ("linf-dist", "interval-net", "dense-crown"),
+}
 _CONTROL = "linear", "codeword"  # the backend and encoder of the transmitter that classifies
 _UNDEFENDED = "undefended", "frozen"  # the control for scrambling: the paper's G0 alone
+
+
+def _cells(settings: JammingSettings, scenario: Scenario) -> list[tuple[str, str]]:
+    """Each backend with each encoder. With neither named, the threat's contest on a frozen one."""
+    given = scenario.data.layout.symbols  # co-training would replace their encoder
+    is_iq = given and is_sequence(scenario.data.train.shape)
+    backends = settings.backend or ((CONV1D, RESNET) if is_iq else _CONTEST[scenario.threat.name])
+    both = settings.backend and not given
+    modes = settings.encoder or (("frozen", "co-trained") if both else ("frozen",))
+    pairs = dict.fromkeys(itertools.product(backends, modes))
+    if not (cells := [cell for cell in pairs if cell != (RESNET, "co-trained")]):
+        raise InputError("resnet has no certified margin to co-train an encoder on")
+    return cells
 
 
 def _receivers(whole: ReceiverCertifier, cell: tuple[str, str]) -> dict[str, ReceiverCertifier]:
@@ -71,13 +96,8 @@ class Jamming:
         else:
             if settings.rules:
                 self.rules = reasoner_for(scenario.data.classes, None, settings.rules)
-            given = scenario.data.layout.symbols  # co-training would replace their encoder
-            modes = settings.encoder or (("frozen",) if given else ("frozen", "co-trained"))
-            usual = CONV1D if given and is_sequence(scenario.data.train.shape) else "groupsort"
-            pairs = itertools.product(settings.backend or (usual, RESNET), modes)
-            self.cells = [cell for cell in dict.fromkeys(pairs) if cell != (RESNET, "co-trained")]
-            if not self.cells:
-                raise InputError("resnet has no certified margin to co-train an encoder on")
+            self.cells = _cells(settings, scenario)
+            modes = {mode for _, mode in self.cells}
             self.cells += [_UNDEFENDED] * (settings.scramble and "frozen" in modes) + [_CONTROL]
         self.certifiers = {backend: self._certifiers(backend) for backend, _ in self.cells}
 
@@ -113,6 +133,8 @@ class Jamming:
         check_checkpoint(settings, metadata, link.classes, self.scenario.data)
         cell = str(metadata.backend or "checkpoint"), str(metadata.encoder or "own")
         link.metadata = replace(metadata, backend=cell[0], encoder=cell[1])
+        if settings.seconds:
+            raise InputError("the link is trained, so --seconds does not apply")
         if settings.rules or set(settings.encoder) - {cell[1]}:
             raise InputError(f"the checkpoint brings its own rules and its {cell[1]} encoder")
         link.encode(self.scenario.test.x[:1])
@@ -138,15 +160,22 @@ class Jamming:
                 shape = tuple(signal.shape[1:])
                 untrained = sensor_backend(backend, 2, -10, shape, scenario.threat, scenario.preset)
                 expert, own = Classifier(untrained.eval().finish(signal)), untrained.certifier
-        usual = ["radius", "interval"] if own == "interval" else ["radius", "ibp", "crown"]
-        if backend == CONV1D or is_sequence(signal.shape[1:]):  # CROWN takes seconds a sample here
-            usual = [name for name in usual if name not in _SLOW]
-        names = list(self.settings.certifier or usual)
-        try:
-            for name in names:
+
+        def refusal(name: str) -> InputError | None:
+            try:
                 ReceiverCertifier.build(Ensemble([expert]), signal, name, scenario.threat)
-        except InputError as error:
-            raise InputError(f"{backend}: {error}") from None
+            except InputError as error:
+                return InputError(f"{backend}: {error}")
+            return None
+
+        if not (names := list(self.settings.certifier)):
+            names = list(dict.fromkeys(["radius", own or "radius", "ibp", "crown"]))
+            if own == "interval" and refusal("ibp"):  # auto_LiRPA has no distance layers
+                names = names[:2]
+            if backend == CONV1D or is_sequence(signal.shape[1:]):  # CROWN takes seconds a sample
+                names = [name for name in names if name not in _SLOW or name == own]
+        for error in filter(None, map(refusal, names)):
+            raise error
         return names
 
     def _link(self, system: System, backend: str, mode: str) -> Link:
@@ -175,7 +204,8 @@ class Jamming:
             estimate_mse=scenario.channel.estimate_mse,
             threat=scenario.threat.name,
             seed=system.seed,
-            train_seconds=sum(system.stages.used.values()),
+            train_seconds=system.stages.seconds(),
+            expert_seconds=system.stages.seconds(*EXPERT_STAGES) or None,
         )
         metadata = replace(loaded.metadata if loaded else metadata, backend=backend, encoder=mode)
         return Link(encoder, receiver, scenario.test.x.shape[1:], scenario.data.classes, metadata)
@@ -201,9 +231,10 @@ class Jamming:
         """Quick certifiers run on all samples. If there is a slow one, all run on the subset."""
         scenario, names = self.scenario, self.certifiers[backend]
         everything = torch.arange(len(scenario.test), device=scenario.device)
-        if len(scenario.subset) == len(everything) or not _SLOW & set(names):
+        slow = _SLOW - {"crown"} if backend in RELU_EXPERTS else _SLOW  # they have one hidden layer
+        if len(scenario.subset) == len(everything) or not slow & set(names):
             return [(name, everything) for name in names]
-        jobs = [(name, everything) for name in names if name not in _SLOW]
+        jobs = [(name, everything) for name in names if name not in slow]
         return jobs + [(name, scenario.subset.to(scenario.device)) for name in names]
 
     def _evaluate(
@@ -212,6 +243,7 @@ class Jamming:
         scenario, jobs = self.scenario, self._jobs(cell["backend"])
         fields = cell | {
             "train_seconds": link.metadata.train_seconds,
+            "expert_seconds": link.metadata.expert_seconds,
             "snr_db": channel.snr_db,
             "channel": channel.name,
             "subcarriers": channel.subcarriers,
@@ -227,15 +259,21 @@ class Jamming:
             whole = ReceiverCertifier.build(link.receiver, *how)
             receivers[certifier] = _receivers(whole, (cell["backend"], cell["encoder"]))
         label = f"certify {cell['backend']}, {cell['encoder']}"
-        for name in progress_bar(receivers[certifier], desc=label):
-            own = [job for job in jobs if name != "uniform" or len(job[1]) == len(jobs[0][1])]
-            for at, rows, outcome in evaluate(trial, [(receivers[c][name], r) for c, r in own]):
+        shared: list[SharedNetworks] = [{} for _ in jobs]
+        searched = (*QUICK, link.receiver.members[0].metadata.certifier)
+        for place, name in enumerate(progress_bar(receivers[certifier], desc=label)):
+            own = [
+                Job(receivers[c][name], rows, place == 0 or c in searched, networks)
+                for (c, rows), networks in zip(jobs, shared, strict=True)
+                if name != "uniform" or len(rows) == len(jobs[0][1])
+            ]
+            for at, rows, outcome in evaluate(trial, own):
                 samples = scenario.index[rows.cpu()], trial.labels[rows]
                 largest = vars(outcome.certificate)["max_psr_db"]
                 results.add(fields | {"receiver": name} | at, outcome, *samples, max_psr_db=largest)
         if self.settings.scramble:
             name, whole = next(iter(receivers[self.certifiers[cell["backend"]][0]].items()))
-            if whole.name not in SEARCHED:  # rays take a thousand bounds a sample
+            if whole.name not in QUICK:  # rays take a thousand bounds a sample
                 how = trial.reception.received, "radius", scenario.threat, "received"
                 whole = ReceiverCertifier.build(link.receiver, *how)
             for at, outcome, columns in evaluate_scrambled(trial, whole):

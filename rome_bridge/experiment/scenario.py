@@ -72,6 +72,7 @@ class Scenario:
             self.preset = replace(
                 self.preset, baseline=replace(self.preset.baseline, samples=samples)
             )
+        self.preset = replace(self.preset, sensor_seconds=options.seconds)
         self.index = self.data.test.spread_sample(options.limit)
         self.test = self.data.test[self.index].to(self.device)
         self.subset = self.test.spread_sample(options.subset or self.preset.subset)

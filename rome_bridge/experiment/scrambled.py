@@ -52,6 +52,7 @@ def evaluate_scrambled(
         right, clean = answers == labels, found.prediction == labels
         fields = {
             "psr_db": psr_db,
+            "searched": True,
             "jammers": dict(zip(signals, right.double().mean(1).tolist(), strict=True)),
             "flip_rate": (answers != found.prediction).double().mean().item(),
             "flip_bound": found.flip_bound.mean().item(),

@@ -24,6 +24,7 @@ class LinkOptions(Options):
     subset: int | None = None
     stages: Path | None = None
     own_encoder: str | None = None
+    seconds: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,7 +92,8 @@ def _add_link(parser: Parser, without: Sequence[str] = (), **helps: str) -> None
     helps["dataset"] = "images as for lipsense train, or an .npz file of complex or I/Q symbols"
     helps["checkpoint"] = "certify this link; skip training"
     without = [*without, "budgets", "domain"]
-    add = add_options(parser, Options, without, **helps).add_argument
+    helps["seconds"] = "train each sensing expert for this long, whatever its backend"
+    add = add_options(parser, LinkOptions, without, **helps).add_argument
     add(
         "--own-encoder",
         metavar="MODULE:FACTORY",
@@ -116,11 +118,11 @@ def _add_jamming(parser: Parser, without: Sequence[str] = ()) -> None:
     _add_link(
         parser,
         without,
-        backend="the experts: groupsort, orthogonal, conv1d, linf-dist, sortnet, dense-ibp, "
-        "dense-crown, resnet or "
-        "package.module:factory (default: groupsort resnet, or conv1d resnet for I/Q arrays)",
+        backend="the experts: orthogonal, groupsort, conv1d, linf-dist, sortnet, dense-ibp, "
+        "dense-crown, interval-net, resnet or package.module:factory (default: one each for the "
+        "radius, IBP and CROWN; conv1d resnet for I/Q arrays)",
         certifier="radius, interval, ibp, crown-ibp, cap, crown or alpha-crown "
-        "(default: radius ibp crown, or radius interval for distance layers; no crown on I/Q)",
+        "(default: the experts' own, and radius, ibp and crown where they apply)",
         rules="a rule file, which gives each Lipschitz expert a reasoning layer",
     )
     add = parser.add_argument
@@ -149,14 +151,18 @@ def _add_jamming(parser: Parser, without: Sequence[str] = ()) -> None:
 def parse_jamming(description: str | None, argv: Sequence[str] | None) -> JammingSettings:
     _add_jamming(parser := Parser(description))
     modes = ["frozen", "co-trained"]
-    parser.add_argument("--encoder", nargs="+", choices=modes, help="default: both")
+    parser.add_argument(
+        "--encoder", nargs="+", choices=modes, help="default: frozen; both if --backend is given"
+    )
     return JammingSettings(**parser.read(argv))
 
 
 def parse_certify(parser: Parser, argv: Sequence[str] | None) -> JammingSettings:
     add_positional(parser, "checkpoint", "MODEL")
     add_positional(parser, "dataset", "DATA")
-    _add_jamming(parser, ["checkpoint", "dataset", "backend", "epochs", "preset", "rules"])
+    _add_jamming(
+        parser, ["checkpoint", "dataset", "backend", "epochs", "seconds", "preset", "rules"]
+    )
     return JammingSettings(**with_model(parser, argv))
 
 
@@ -180,7 +186,9 @@ def parse_predict(parser: Parser, argv: Sequence[str] | None) -> PredictSettings
 
 
 def parse_figures(description: str | None, argv: Sequence[str] | None) -> FigureSettings:
-    _add_link(parser := Parser(description), ["backend", "certifier", "rules", "checkpoint"])
+    _add_link(
+        parser := Parser(description), ["backend", "certifier", "rules", "checkpoint", "seconds"]
+    )
     add = parser.add_argument
     add("--snr", nargs=1, type=decibels, metavar="DB", help="to train and test at (default: 13)")
     add("--figure", nargs="+", choices=FIGURES, help="default: all")

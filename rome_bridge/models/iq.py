@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from lipsense import layers
 from lipsense.backends.base import Backend, GoalAt, Task
 from lipsense.backends.orthogonal import OrthogonalNet
+from rome_bridge.models.orthogonal import enclosing_l2
 
 _CHANNELS = {"quick": 16, "standard": 32, "paper": 64}
 
@@ -45,8 +46,7 @@ class Conv1dNet(OrthogonalNet):
 
     def __init__(self, task: Task) -> None:
         symbols, width = task.input_shape[1], _CHANNELS[task.preset]
-        eps = task.eps * (math.sqrt(symbols) if task.norm == "linf" else 1)
-        super().__init__(replace(task, norm="l2", eps=eps))
+        super().__init__(enclosing_l2(task))
         wide, places = 2 * width, (symbols + 1) // 2
 
         def mix(inputs: int, outputs: int, size: int = 1) -> list[nn.Module]:

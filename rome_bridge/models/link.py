@@ -19,17 +19,22 @@ from rome_bridge.models.ensemble import Ensemble
 from rome_bridge.models.networks import Part
 
 
+def _is_number(value: object) -> bool:
+    return isinstance(value, int | float)
+
+
 @dataclass(frozen=True, kw_only=True)
 class LinkMetadata(Origin):
     """A link's origin, the range of its inputs, and the channel and jammer of its training."""
 
     domain: Domain = (0.0, 1.0)
     channel: str | None = checked(is_text)
-    snr_db: float | None = checked(lambda snr_db: isinstance(snr_db, int | float))
+    snr_db: float | None = checked(_is_number)
     subcarriers: int = 1
     estimate_mse: float = 0.0
     threat: str | None = checked(is_text)
     encoder: str | None = None  # how it was trained, such as "frozen"
+    expert_seconds: float | None = checked(_is_number)  # the experts' part of `train_seconds`
 
 
 class Link(Part):

@@ -27,7 +27,8 @@ class DenseIbp(Backend):
         width = self.width * _WIDENING[task.preset]
         first, last = nn.Linear(math.prod(task.input_shape), width), nn.Linear(width, task.sensors)
         network = nn.Sequential(nn.Flatten(), first, nn.ReLU(), last)
-        super().__init__(task, network, self.method, Recipe(learning_rate=0.01, warm_up=0.05))
+        recipe = Recipe(learning_rate=0.01, weight_decay=0.1, warm_up=0.05)
+        super().__init__(task, network, self.method, recipe)
 
     def dual_norm(self, rows: Tensor) -> Tensor:
         """How far each row's product with the input can move under a budget of 1."""

@@ -33,7 +33,7 @@ class Stages:
     def __init__(self, folder: Path, device: torch.device) -> None:
         self.folder, self.device = folder, device
         remove_leftovers(folder)
-        self.used: dict[Path, float] = {}  # the training seconds of each part that was asked for
+        self.used: dict[Path, tuple[str, float]] = {}  # each part asked for: its name and seconds
         self._loaded: dict[Path, tuple[Any, dict[str, Any]]] = {}
 
     def get[Module: nn.Module](
@@ -57,5 +57,9 @@ class Stages:
             with torch.random.fork_rng():
                 self._loaded[path] = storage.load_with_notes(path, self.device)
         part, notes = self._loaded[path]
-        self.used[path] = notes["seconds"]
+        self.used[path] = identity[0], notes["seconds"]
         return part
+
+    def seconds(self, *names: str) -> float:
+        """The training time of the `used` parts with these names, or of all of them."""
+        return sum(seconds for name, seconds in self.used.values() if name in names or not names)

@@ -22,6 +22,7 @@ from rome_bridge.models.generator import Generator
 from rome_bridge.models.iq import Conv1dNet, OnIqRows, is_sequence
 from rome_bridge.models.link import Link
 from rome_bridge.models.networks import Baseline, ResNet
+from rome_bridge.models.orthogonal import DenseOrthogonal
 from rome_bridge.models.relu_experts import RELU_EXPERTS
 from rome_bridge.presets import Preset
 from rome_bridge.threat import Threat
@@ -32,6 +33,7 @@ from rome_bridge.training.stages import Stages
 
 RESNET, CONV1D = "resnet", "conv1d"
 EXPERTS = 4
+EXPERT_STAGES = "expert", "sensor"  # the paper's kind, and a sensing backend's
 
 
 def sensor_backend(
@@ -44,6 +46,8 @@ def sensor_backend(
         return RELU_EXPERTS[name](task)
     if name == CONV1D:
         return OnIqRows(Conv1dNet, task)
+    if name == "orthogonal":
+        return DenseOrthogonal(task)
     create = functools.partial(backends.create, name)
     return OnIqRows(create, task) if is_sequence(shape) else create(task)
 
@@ -153,6 +157,7 @@ class System:
                 data,
                 reasoner,
                 epochs=part * self.preset.sensor_samples / len(data.train),
+                seconds=self.preset.sensor_seconds and part * self.preset.sensor_seconds,
                 label=f"{backend}, {mode}, {psr_db:.0f} dB",
             )
             return model if rules else model.without_reasoning()
@@ -171,7 +176,7 @@ class System:
 
         detector = stage("sensing-detector", train_detector, backend, mode)
         own = str(detector.metadata.certifier)
-        certifier = own if own == "interval" or backend in RELU_EXPERTS else "radius"
+        certifier = "crown-ibp" if own in ("cap", "alpha-crown") else own  # those take too long
         train = functools.partial(balance, experts, detector, certifier, context)
         return stage("ensemble", train, backend, mode)
 
