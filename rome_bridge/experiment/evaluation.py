@@ -1,5 +1,6 @@
 """Certifies and jams one receiver on one draw of the channel."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -55,25 +56,25 @@ class Trial:
         return survivors(attack, open_, proven)
 
 
-def _certificates(trial: Trial, job: Job) -> list[tuple[Certificate, float]]:
-    """One for each PSR, with the seconds that predicting and certifying at that PSR alone take."""
+def _certificates(trial: Trial, job: Job) -> tuple[list[Certificate], float]:
+    """One for each PSR, and the seconds that predicting and certifying at the first PSR take."""
     reception, device = trial.reception[job.rows], job.rows.device
+    first, *others = trial.jammed
     start = clock(device)
     prepared = PreparedReceiver(job.certifier, reception, job.shared)
-    predicting = clock(device) - start + prepared.saved_seconds
-    proven, seconds = [], []
-    for psr_db in trial.jammed:
-        start = clock(device) + prepared.saved_seconds
-        proven.append(prepared.proven(psr_db))
-        seconds.append(predicting + clock(device) + prepared.saved_seconds - start)
-    best = torch.stack(proven).amax(0)
+    best = prepared.proven(first)
+    seconds = clock(device) - start + prepared.saved_seconds
     if job.search and job.certifier.name in QUICK:
         best = prepared.largest_psr()
-    elif job.search:
-        tried = best.new_tensor(list(trial.jammed))
-        failed = tried.where(tried > best[:, None], torch.inf).amin(1)
-        best = prepared.largest_psr(best, failed, _LIRPA_STEP_DB)
-    return [(prepared.certificate(p, best), s) for p, s in zip(trial.jammed, seconds, strict=True)]
+    else:
+        failed = torch.full_like(best, math.inf).where(best == first, first)
+        for psr_db in others:  # a sample is not tried past a PSR at which it fails
+            held = prepared.holds(psr_db, failed.isinf())
+            best = best.masked_fill(held, psr_db)
+            failed = failed.masked_fill(failed.isinf() & ~held, psr_db)
+        if job.search:
+            best = prepared.largest_psr(best, failed, _LIRPA_STEP_DB)
+    return [prepared.certificate(psr_db, best) for psr_db in trial.jammed], seconds
 
 
 @torch.no_grad()
@@ -81,18 +82,19 @@ def evaluate(trial: Trial, jobs: Sequence[Job]) -> Iterator[tuple[Row, Tensor, O
     """Yields (row fields, sample indices, outcome) for each PSR and job. The jobs share one
     receiver and one attack."""
     labels, reception, receiver = trial.labels, trial.reception, jobs[0].certifier.receiver
-    by_power = zip(*(_certificates(trial, job) for job in jobs), strict=True)
+    certificates, times = zip(*(_certificates(trial, job) for job in jobs), strict=True)
+    by_power = zip(*certificates, strict=True)
     clean = resisted = alive = receiver(reception.received).argmax(1) == labels
-    for (psr_db, signals), timed in zip(trial.jammed.items(), by_power, strict=True):
+    for (psr_db, signals), found in zip(trial.jammed.items(), by_power, strict=True):
         proven = torch.zeros_like(clean)
-        for job, (certificate, _) in zip(jobs, timed, strict=True):
+        for job, certificate in zip(jobs, found, strict=True):
             proven[job.rows] |= certificate.certified
         # What a weaker jammer achieved, a stronger one can too.
         resisted = trial.white_box(receiver, psr_db, resisted, proven)
         right = {name: receiver(y).argmax(1) == labels for name, y in signals.items()}
         right["pgd"] = resisted
         alive = torch.stack([alive, *right.values()]).all(0)
-        for job, (certificate, seconds) in zip(jobs, timed, strict=True):
+        for job, certificate, seconds in zip(jobs, found, times, strict=True):
             rows = job.rows
             outcome = check_outcome(
                 certificate, labels[rows], clean[rows], alive[rows], True, seconds

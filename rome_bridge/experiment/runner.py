@@ -169,7 +169,8 @@ class Jamming:
             return None
 
         if not (names := list(self.settings.certifier)):
-            names = list(dict.fromkeys(["radius", own or "radius", "ibp", "crown"]))
+            names = ["radius", *["interval"] * (own == "interval"), "ibp", "crown"]
+            names += [own] if own and own not in names else []
             if own == "interval" and refusal("ibp"):  # auto_LiRPA has no distance layers
                 names = names[:2]
             if backend == CONV1D or is_sequence(signal.shape[1:]):  # CROWN takes seconds a sample

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from lipsense.backends.base import Backend, GoalAt, Recipe, Task
+from lipsense.backends.groupsort import RadiusLoss
 from lipsense.specification import Goal
 
 _WIDENING = {"quick": 1, "standard": 2, "paper": 8}
@@ -40,24 +41,39 @@ class DenseIbp(Backend):
         return (weights * (high + low)[:, None] - weights.abs() * (high - low)[:, None]).sum(2) / 2
 
     def margins(self, x: Tensor, goal_at: GoalAt, eps: float) -> tuple[Goal, Tensor, Tensor]:
-        """The batch's goal, its margins, and lower bounds on them within the budget."""
+        """The batch's goal, its logits, and lower bounds on its margins within the budget."""
         flatten, first, relu, last = self.network
         centre, reach = first(flatten(x)), eps * self.dual_norm(first.get_parameter("weight"))
         goal = goal_at(logits := last(relu(centre)))
         weight, bias = last.parameters()
         hidden = self.hidden_bound(goal.matrix @ weight, centre, reach, eps)
-        return goal, goal.margins(logits), hidden + goal.matrix @ bias + goal.offset
+        return goal, logits, hidden + goal.matrix @ bias + goal.offset
 
     def loss(self, x: Tensor, goal_at: GoalAt, progress: float) -> Tensor:
-        goal, plain, lower = self.margins(x, goal_at, self.task.eps * min(progress / _RAMP, 1))
+        goal, logits, lower = self.margins(x, goal_at, self.task.eps * min(progress / _RAMP, 1))
         certified = goal.cross_entropy(lower, _CAP * min(2 * progress, 1) + 1e-3)
-        return certified + self.clean_weight * goal.cross_entropy(plain)
+        return certified + self.clean_weight * goal.cross_entropy(goal.margins(logits))
 
 
 class DenseCrown(DenseIbp):
-    """`dense-crown`: a narrower network on CROWN's bounds, which here equal CROWN-IBP's."""
+    """`dense-crown`: a narrower network on CROWN's bounds, which here equal CROWN-IBP's.
 
-    method, width, clean_weight = "crown", 64, 0.0
+    It has the Lipschitz experts' loss. The slope at which a margin's bound falls with the budget
+    stands for the margin's Lipschitz constant. IBP does worse on that loss.
+    """
+
+    method, width = "crown", 64
+
+    def __init__(self, task: Task) -> None:
+        super().__init__(task)
+        self.criterion = RadiusLoss(task, cap=0.3)
+        self.criterion.temperature /= 2
+
+    def loss(self, x: Tensor, goal_at: GoalAt, progress: float) -> Tensor:
+        eps = self.task.eps * min(0.1 + progress / _RAMP, 1)
+        goal, logits, lower = self.margins(x, goal_at, eps)
+        slopes = (goal.margins(logits) - lower).clamp_min(1e-6) / eps
+        return self.criterion(goal, logits, slopes, progress)
 
     def hidden_bound(self, weights: Tensor, centre: Tensor, reach: Tensor, eps: float) -> Tensor:
         low, high = (centre - reach).clamp_max(0), (centre + reach).relu()
