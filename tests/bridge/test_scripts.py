@@ -52,8 +52,21 @@ def without_times(rows):
     return [{k: v for k, v in row.items() if "seconds" not in k and k != "model"} for row in rows]
 
 
-def test_the_default_run_and_its_checkpoint(run, tmp_path, lirpa, capsys):
-    rows, out = run("--psr", -25, -5), tmp_path / "out"
+def test_the_default_run_is_a_contest_of_under_30_lines(run, tmp_path, lirpa, capsys, monkeypatch):
+    monkeypatch.setattr(Figure, "savefig", lambda *_, **__: None)
+    rows = [row for row in run("--psr", -20) if row["receiver"] == "ensemble"]
+    found = {(row["backend"], row["certifier"]): row for row in rows if row["samples"] == 30}
+    for own in ("orthogonal", "radius"), ("dense-ibp", "ibp"), ("dense-crown", "crown"):
+        assert found[own]["certified"] > 0.5
+        assert found[own]["searched"]
+        assert 0 < found[own]["expert_seconds"] < found[own]["train_seconds"]
+    printed = capsys.readouterr().out
+    assert (tmp_path / "out/contest.md").read_text() in printed
+    assert len(printed.splitlines()) < 30
+
+
+def test_both_encoders_and_a_checkpoint(run, tmp_path, lirpa):
+    rows, out = run("--backend", "groupsort", "resnet", "--psr", -25, -5), tmp_path / "out"
     assert {(row["backend"], row["encoder"]) for row in rows} == {
         ("groupsort", "frozen"),
         ("groupsort", "co-trained"),
@@ -72,7 +85,7 @@ def test_the_default_run_and_its_checkpoint(run, tmp_path, lirpa, capsys):
     co_trained = [row for row in rows if row["encoder"] in ("co-trained", "codeword")]
     whole = [r for r in co_trained if (r["receiver"], r["certifier"]) == ("ensemble", "radius")]
     assert min(row["certified"] for row in whole if row["samples"] == 30) > 0.7
-    assert (out / "table.md").read_text() in capsys.readouterr().out
+    assert "expert-3" in (out / "table.md").read_text()
     assert (out / "accuracy_by_psr.png").read_bytes().startswith(b"\x89PNG")
     again = run("--psr", -25, -5, "--checkpoint", out / whole[0]["model"], out="again")
     assert without_times(again) == without_times(co_trained)
@@ -141,6 +154,7 @@ def test_a_jammer_that_breaks_a_certificate_stops_the_run(run, monkeypatch, caps
         (["--channel", "rician:x"], "rician:K"),
         (["--estimate-mse", "-20"], "0.01 for -20 dB"),
         (["--scramble", "--subcarriers", "4"], "one fade a sample"),
+        (["--checkpoint", CHECKPOINT, "--seconds", 1], "--seconds does not apply"),
         (["--psr", "nan"], "not from -100"),
         (["--checkpoint", CHECKPOINT.with_name("mnist-linf-0.1.safetensors")], "lipsense.load"),
     ],
