@@ -171,7 +171,7 @@ class PreparedNetwork:
     cache: BoundCache | None
 
 
-SharedNetworks = dict[Classifier, PreparedNetwork]
+SharedNetworks = dict[tuple[Certifier, ...], PreparedNetwork]  # by the network's certifiers
 
 
 class PreparedReceiver:
@@ -196,18 +196,22 @@ class PreparedReceiver:
         def now() -> float:  # reading a GPU's clock waits for its work
             return 0.0 if shared is None else clock(centre.device)
 
-        self._reused = sum(known[model].seconds for model in self.bounded if model in known)
+        self.networks: dict[Classifier, PreparedNetwork] = {}
+        self._reused = 0.0
         for model, certifiers in zip(self.bounded, certifier.certifiers, strict=True):
-            if model not in known:
+            if (key := tuple(certifiers.values())) in known:
+                self._reused += known[key].seconds
+            else:
                 model.check_inputs(centre)
                 start, logits = now(), model.logits(centre)
                 balls = {ball: (e, e.prepare(centre, logits)) for ball, e in certifiers.items()}
                 cache = None if shared is None else BoundCache()
-                known[model] = PreparedNetwork(logits, balls, now() - start, cache)
-        self.networks = {model: known[model] for model in self.bounded}
+                known[key] = PreparedNetwork(logits, balls, now() - start, cache)
+            self.networks[model] = known[key]
 
         def scores_of(model: Classifier) -> Tensor:
-            return model.decide(known[model].logits) if model in known else model(centre)
+            network = self.networks.get(model)
+            return model.decide(network.logits) if network else model(centre)
 
         scores = receiver.decide(centre, scores_of)
         self.prediction, self.classes = scores.argmax(1), scores.shape[1]
