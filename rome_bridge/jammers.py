@@ -118,21 +118,38 @@ class Fgsm:
         return reception.received + reception.profile * change
 
 
-@dataclass(frozen=True)
-class Universal:
-    """Each sample gets the mean gradient towards a random class, over the samples that drew it."""
+class UniversalPgd:
+    """PGD on a few jamming signals that serve all samples alike, as a generator's output does.
 
-    victim: Scores
-    threat: Threat = ENERGY
+    Each aims at one class, takes a step on every call, and now and then starts again. Steps are
+    taken at a PSR of at most `ceiling`, because far past it any direction fools the victim.
+    """
+
+    count, step, restart = 12, 0.25, 0.02
+
+    def __init__(self, victim: Scores, threat: Threat, ceiling: float) -> None:
+        self.victim, self.threat, self.ceiling = victim, threat, ceiling
+        self._state: tuple[Tensor, Tensor] | None = None  # the directions, and their classes
 
     def __call__(self, reception: Reception, labels: Tensor, psr_db: Power) -> Tensor:
-        targets = labels[torch.randint(len(labels), (4,))][torch.arange(len(labels)) % 4]
-        slopes = _gradient(
-            lambda y: -log_odds_of_error(self.victim(y), targets), reception.received
-        )
-        pooled = (targets[:, None] == targets).to(slopes) @ slopes.flatten(1)
-        budget = self.threat.budget(psr_db, reception)
-        return reception.jammed(_at_full_power(self.threat, pooled.view_as(slopes).float(), budget))
+        sent, threat, device = reception.sent, self.threat, labels.device
+        directions = threat.steepest(sent.new_empty(self.count, *sent.shape[1:]).normal_())
+        targets = labels[torch.randint(len(labels), (self.count,), device=device)]
+        if self._state:
+            kept = torch.rand(self.count, device=device) > self.restart
+            directions = self._state[0].where(per_sample(kept, directions), directions)
+            targets = self._state[1].where(kept, targets)
+        slots = torch.arange(len(labels), device=device) % self.count
+
+        def jammed(power: Power) -> Tensor:
+            budget = threat.budget(power, reception)
+            return reception.jammed(_at_full_power(threat, directions[slots], budget))
+
+        near = jammed(torch.as_tensor(psr_db, device=device).clamp_max(self.ceiling))
+        slopes = _gradient(lambda y: -log_odds_of_error(self.victim(y), targets[slots]), near)
+        pooled = torch.zeros_like(directions).index_add(0, slots, slopes.to(directions.dtype))
+        self._state = threat.shrink(directions + self.step * threat.steepest(pooled), 1.0), targets
+        return jammed(psr_db)
 
 
 @dataclass(frozen=True)
@@ -152,22 +169,20 @@ class Pgd:
 
 @dataclass(frozen=True)
 class Agent:
-    """What defences train against: PGD for every second sample, and `Universal` for the others.
+    """What defences train against: PGD for every second sample, and `universal` for the others.
 
-    A defence that has met only jamming made for its own signal is not ready for a generator. PGD's
-    power stops at `ceiling`, past which no classifier could learn to resist it.
+    A defence that has met only jamming made for its own signal is less ready for a generator. PGD's
+    power stops at `ceiling`, past which a classifier only unlearns the task.
     """
 
     victim: Scores
     threat: Threat
     steps: int
+    universal: Jammer
     ceiling: float = math.inf
 
     def __call__(self, reception: Reception, labels: Tensor, psr_db: Power) -> Tensor:
-        jammers: list[Jammer] = [
-            Pgd(self.victim, self.threat, self.steps),
-            Universal(self.victim, self.threat),
-        ]
+        jammers = [Pgd(self.victim, self.threat, self.steps), self.universal]
         signal = reception.received.clone()
         powers = torch.as_tensor(psr_db, device=signal.device).expand(len(signal)).clone()
         powers[::2] = powers[::2].clamp_max(self.ceiling)

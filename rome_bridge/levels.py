@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 SPAN = LOWEST, HIGHEST = -15.0, -1.0
+MIDDLE = (LOWEST + HIGHEST) / 2
 GRID = [float(psr_db) for psr_db in range(-15, 0)]
 
 

@@ -105,7 +105,8 @@ class FigureSetup:
             levels = self._fitted_levels(jammer)
         receiver = system.rome(levels, ideal=name == "ideal")
         if name == "worst":
-            train = functools.partial(attackers.train_worst_case, receiver, levels, system.frozen())
+            known = receiver, system.against_baseline(), system.frozen()
+            train = functools.partial(attackers.train_worst_case, *known)
             jammer = Generated(system.stage("worst-case", train), system.threat)
         return receiver, jammer, levels
 

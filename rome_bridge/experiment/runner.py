@@ -33,6 +33,7 @@ from rome_bridge.rays import NEEDS_FLAT_FADING
 from rome_bridge.training.system import (
     CONV1D,
     EXPERT_STAGES,
+    NOISE_TRAINED,
     RESNET,
     System,
     as_receiver,
@@ -56,9 +57,11 @@ def _cells(settings: JammingSettings, scenario: Scenario) -> list[tuple[str, str
     backends = settings.backend or ((CONV1D, RESNET) if is_iq else _CONTEST[scenario.threat.name])
     both = settings.backend and not given
     modes = settings.encoder or (("frozen", "co-trained") if both else ("frozen",))
+    if given and NOISE_TRAINED in modes:
+        raise InputError("the data are symbols, so there is no encoder to train in noise")
     pairs = dict.fromkeys(itertools.product(backends, modes))
-    if not (cells := [cell for cell in pairs if cell != (RESNET, "co-trained")]):
-        raise InputError("resnet has no certified margin to co-train an encoder on")
+    if not (cells := [cell for cell in pairs if cell[0] != RESNET or cell[1] == "frozen"]):
+        raise InputError("resnet keeps the paper's frozen encoder: it has no certified margin")
     return cells
 
 

@@ -150,9 +150,12 @@ def _add_jamming(parser: Parser, without: Sequence[str] = ()) -> None:
 
 def parse_jamming(description: str | None, argv: Sequence[str] | None) -> JammingSettings:
     _add_jamming(parser := Parser(description))
-    modes = ["frozen", "co-trained"]
+    modes = ["frozen", "noise-trained", "co-trained"]
     parser.add_argument(
-        "--encoder", nargs="+", choices=modes, help="default: frozen; both if --backend is given"
+        "--encoder",
+        nargs="+",
+        choices=modes,
+        help="default: frozen; and co-trained too with --backend",
     )
     return JammingSettings(**parser.read(argv))
 

@@ -1,14 +1,18 @@
 """Training the generators: the PG, the PGM and the APG."""
 
+import copy
+
 from torch import Tensor
 from torch.nn import functional as F
 
 from rome_bridge.channel import Reception
-from rome_bridge.jammers import Generated
-from rome_bridge.levels import Levels, uniform
+from rome_bridge.jammers import Generated, log_odds_of_error
+from rome_bridge.levels import SPAN, uniform
 from rome_bridge.models.ensemble import Ensemble
 from rome_bridge.models.generator import Generator
 from rome_bridge.training.context import TrainingContext
+
+_SOFTNESS = 2.0  # in log odds, of the worst case's smooth count of right answers
 
 
 def untrained_generator(context: TrainingContext, anticipates: bool) -> Generator:
@@ -38,28 +42,20 @@ def train_generator(
     return jammer.generator
 
 
-def receiver_loss(receiver: Ensemble, signal: Tensor, labels: Tensor, levels: Tensor) -> Tensor:
-    """Equation 16: the cross-entropies of the experts' mean logits and of the detector.
+def train_worst_case(receiver: Ensemble, start: Generator, context: TrainingContext) -> Generator:
+    """An APG that knows every expert and the detector. It goes on from the general APG, `start`.
 
-    The second is capped, or a jammer would spend all its power on a detector it has already fooled.
+    It lowers the chance that the ensemble gives the true class. Equation 16 would spend power on
+    hiding, and on experts whose votes the detector has already discounted.
     """
-    votes, level_logits = receiver.inspect(signal)
-    evasion = F.cross_entropy(level_logits, levels, reduction="none").clamp_max(3)
-    return F.cross_entropy(votes.mean(1), labels) + evasion.mean()
-
-
-def train_worst_case(receiver: Ensemble, levels: Levels, context: TrainingContext) -> Generator:
-    """An APG that knows every expert and the detector."""
-    jammer = Generated(untrained_generator(context, anticipates=True), context.threat)
+    jammer = Generated(copy.deepcopy(start).requires_grad_(), context.threat)
     receiver.requires_grad_(False)
 
     def loss(reception: Reception, labels: Tensor) -> Tensor:
-        drawn = labels.clone().random_(1, len(levels))
-        return -receiver_loss(
-            receiver, jammer(reception, labels, levels.draw(drawn)), labels, drawn
-        )
+        jammed = jammer(reception, labels, uniform(len(labels), SPAN, labels.device))
+        odds = log_odds_of_error(receiver.surrogate(jammed), labels)
+        return (-odds / _SOFTNESS).sigmoid().mean()
 
-    context.fit(
-        [jammer.generator], loss, context.preset.generator_samples, "worst-case APG", untrained=True
-    )
+    samples = context.preset.generator_samples
+    context.fit([jammer.generator], loss, samples, "worst-case APG", untrained=True)
     return jammer.generator

@@ -8,21 +8,25 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from rome_bridge.channel import Reception
-from rome_bridge.jammers import Agent, Generated, Jammer
-from rome_bridge.levels import SPAN, uniform
+from rome_bridge.jammers import Agent, Generated, Jammer, UniversalPgd
+from rome_bridge.levels import MIDDLE, SPAN, uniform
 from rome_bridge.models.generator import Generator
 from rome_bridge.models.networks import ResNet
 from rome_bridge.training.attackers import untrained_generator
 from rome_bridge.training.context import TrainingContext
 
 
-def _agent(model: ResNet, context: TrainingContext) -> Agent:
+def _agent(model: ResNet, start: ResNet, context: TrainingContext) -> Agent:
+    """Its universal half attacks `start`, the G0 that a jammer is taken to know."""
+
     def scores(signal: Tensor) -> Tensor:  # the attack's passes must not move the statistics
         found = model.eval()(signal)
         model.train()
         return found
 
-    return Agent(scores, context.threat, context.preset.agent_steps, context.ceiling)
+    ceiling = max(context.ceiling, MIDDLE)
+    universal = UniversalPgd(start, context.threat, ceiling)
+    return Agent(scores, context.threat, context.preset.agent_steps, universal, ceiling)
 
 
 def adversarial_training(
@@ -33,7 +37,7 @@ def adversarial_training(
 ) -> ResNet:
     """Equation 12 at PSRs within `span`, against PGD or against a `known` generator."""
     model = copy.deepcopy(start).requires_grad_()
-    jammer = Generated(known, context.threat) if known else _agent(model, context)
+    jammer = Generated(known, context.threat) if known else _agent(model, start, context)
 
     def loss(reception: Reception, labels: Tensor) -> Tensor:
         with torch.no_grad():
@@ -47,7 +51,7 @@ def adversarial_training(
 def sem_mixed(start: ResNet, context: TrainingContext, pgm: Generator) -> ResNet:
     """A third of each batch is clean, a third under the PGM and a third under PGD."""
     model = copy.deepcopy(start).requires_grad_()
-    jammers: list[Jammer] = [Generated(pgm, context.threat), _agent(model, context)]
+    jammers: list[Jammer] = [Generated(pgm, context.threat), _agent(model, start, context)]
 
     def loss(reception: Reception, labels: Tensor) -> Tensor:
         signal, psr_db = reception.received.clone(), uniform(len(labels), SPAN, labels.device)

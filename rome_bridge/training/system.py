@@ -31,7 +31,7 @@ from rome_bridge.training.balance import balance
 from rome_bridge.training.context import TrainingContext
 from rome_bridge.training.stages import Stages
 
-RESNET, CONV1D = "resnet", "conv1d"
+RESNET, CONV1D, NOISE_TRAINED = "resnet", "conv1d", "noise-trained"
 EXPERTS = 4
 EXPERT_STAGES = "expert", "sensor"  # the paper's kind, and a sensing backend's
 
@@ -134,6 +134,9 @@ class System:
         baseline = self.baseline()
         if mode == "frozen":
             return baseline.encoder
+        if mode == NOISE_TRAINED:
+            noisy = functools.partial(transmitters.noise_train, baseline, self.frozen())
+            return self.stages.get((mode, self.seed), self._inputs, noisy).encoder
 
         def train() -> nn.Module:
             top = Levels.even(EXPERTS).centres[-1]

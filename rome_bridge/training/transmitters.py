@@ -1,8 +1,9 @@
-"""Training the encoder: end to end as in the paper, or with an expert on the certified margin."""
+"""Training the encoder: end to end as in the paper, in strong noise, or on a certified margin."""
 
 import copy
 import functools
 import math
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
@@ -23,6 +24,7 @@ from rome_bridge.presets import BaselineSizes
 from rome_bridge.training.context import TrainingContext, autocast
 
 _LAST_SHARPNESS = 30.0
+_MESSAGE_SNR_DB = 18.0  # of noise training: a whole message's energy over one symbol's noise
 _TRUNK_SLOWDOWN = 30  # against the rate at which the baseline first trained
 
 
@@ -43,7 +45,25 @@ def train_baseline(
     data: Dataset, channel: Channel, sizes: BaselineSizes, device: torch.device
 ) -> Baseline:
     """The encoder and G0, through the channel and with no jammer."""
-    baseline, split = untrained_baseline(data, sizes), data.train.to(device)
+    return _train(untrained_baseline(data, sizes), data, channel, sizes, device)
+
+
+def noise_train(baseline: Baseline, context: TrainingContext) -> Baseline:
+    """The baseline after a little more training, still with no jammer, in very strong noise.
+
+    That moves the encoder's power from an image's details to what tells the classes apart.
+    """
+    sizes, symbols = context.preset.baseline, math.prod(context.shape) // 2
+    short = replace(sizes, samples=sizes.samples // 10, learning_rate=0.375 * sizes.learning_rate)
+    channel = Channel("awgn", _MESSAGE_SNR_DB - 10 * math.log10(symbols))
+    start = copy.deepcopy(baseline).requires_grad_()
+    return _train(start, context.images, channel, short, context.device)
+
+
+def _train(
+    baseline: Baseline, data: Dataset, channel: Channel, sizes: BaselineSizes, device: torch.device
+) -> Baseline:
+    split = data.train.to(device)
     baseline.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def loss_on(rows: Tensor, progress: float) -> Tensor:
