@@ -155,7 +155,10 @@ def test_a_smoothed_model():
 
 @pytest.mark.parametrize("norm", ["linf", "l2"])
 def test_certify_a_bare_module(norm):
-    same_certificates(Net().eval(), images(2), norm, 1e-5, search=False)
+    with pytest.raises(lipsense.InputError, match="cuDNN"):
+        lipsense.certify(Net().eval().cuda(), images(2).cuda(), norm, 1e-5)
+    with torch.backends.cudnn.flags(enabled=False):
+        same_certificates(Net().eval(), images(2), norm, 1e-5, search=False)
 
 
 def test_convert():

@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
-# These limits come from counting instructions and loads. None was measured on a GPU.
-_FEWEST_PAIRS = 1 << 29  # under this, the added launches take longer than the dense kernel
+# Measured on an H100: under these, the dense kernel ends before the lists are made and read.
+_FEWEST_INSTRUCTIONS, _LEAST_WORK = 4, 1 << 34  # for a pair, and for all pairs
+# These come from counting instructions and loads.
 _FEWEST_SAMPLES, _FEWEST_OUTPUTS = 128, 256  # under these, selecting or transposing does
 _LOAD = 16  # a pair in a list costs this many more instructions than one in a tile
 _LEAST_RATIO = 0.5  # a lower cut keeps most inputs
@@ -18,7 +19,8 @@ def longest_list(x: Tensor, w: Tensor, instructions: int, ratio: float, length: 
     """
     (batch, inputs), outputs = x.shape, len(w)
     small = batch < _FEWEST_SAMPLES or outputs < _FEWEST_OUTPUTS
-    if small or batch * w.numel() * instructions < 2 * _FEWEST_PAIRS or ratio < _LEAST_RATIO:
+    cheap = instructions < _FEWEST_INSTRUCTIONS or batch * w.numel() * instructions < _LEAST_WORK
+    if small or cheap or ratio < _LEAST_RATIO:
         return 0
     return min((length or inputs) * instructions // (instructions + _LOAD), _CAPACITY)
 
