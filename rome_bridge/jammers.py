@@ -121,11 +121,12 @@ class Fgsm:
 class UniversalPgd:
     """PGD on a few jamming signals that serve all samples alike, as a generator's output does.
 
-    Each aims at one class, takes a step on every call, and now and then starts again. Steps are
-    taken at a PSR of at most `ceiling`, because far past it any direction fools the victim.
+    Each aims at one class, takes a step on every call, and now and then starts again, on a
+    later class if there are more classes than signals. Steps are taken at a PSR of at most
+    `ceiling`, because far past it any direction fools the victim.
     """
 
-    count, step, restart = 12, 0.25, 0.02
+    count, step, restart = 10, 0.12, 0.005
 
     def __init__(self, victim: Scores, threat: Threat, ceiling: float) -> None:
         self.victim, self.threat, self.ceiling = victim, threat, ceiling
@@ -134,19 +135,23 @@ class UniversalPgd:
     def __call__(self, reception: Reception, labels: Tensor, psr_db: Power) -> Tensor:
         sent, threat, device = reception.sent, self.threat, labels.device
         directions = threat.steepest(sent.new_empty(self.count, *sent.shape[1:]).normal_())
-        targets = labels[torch.randint(len(labels), (self.count,), device=device)]
+        targets = torch.arange(self.count, device=device)
         if self._state:
             kept = torch.rand(self.count, device=device) > self.restart
             directions = self._state[0].where(per_sample(kept, directions), directions)
-            targets = self._state[1].where(kept, targets)
+            targets = self._state[1] + self.count * ~kept
         slots = torch.arange(len(labels), device=device) % self.count
 
         def jammed(power: Power) -> Tensor:
             budget = threat.budget(power, reception)
             return reception.jammed(_at_full_power(threat, directions[slots], budget))
 
+        def odds_of_target(signal: Tensor) -> Tensor:
+            scores = self.victim(signal)
+            return -log_odds_of_error(scores, targets[slots] % scores.shape[1])
+
         near = jammed(torch.as_tensor(psr_db, device=device).clamp_max(self.ceiling))
-        slopes = _gradient(lambda y: -log_odds_of_error(self.victim(y), targets[slots]), near)
+        slopes = _gradient(odds_of_target, near)
         pooled = torch.zeros_like(directions).index_add(0, slots, slopes.to(directions.dtype))
         self._state = threat.shrink(directions + self.step * threat.steepest(pooled), 1.0), targets
         return jammed(psr_db)

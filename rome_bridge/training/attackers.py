@@ -1,18 +1,19 @@
 """Training the generators: the PG, the PGM and the APG."""
 
 import copy
+import math
 
 from torch import Tensor
 from torch.nn import functional as F
 
 from rome_bridge.channel import Reception
-from rome_bridge.jammers import Generated, log_odds_of_error
+from rome_bridge.jammers import Generated
 from rome_bridge.levels import SPAN, uniform
 from rome_bridge.models.ensemble import Ensemble
 from rome_bridge.models.generator import Generator
 from rome_bridge.training.context import TrainingContext
 
-_SOFTNESS = 2.0  # in log odds, of the worst case's smooth count of right answers
+_SOFTNESS = 0.3  # in log odds, of the worst case's smooth count of right answers
 
 
 def untrained_generator(context: TrainingContext, anticipates: bool) -> Generator:
@@ -45,7 +46,7 @@ def train_generator(
 def train_worst_case(receiver: Ensemble, start: Generator, context: TrainingContext) -> Generator:
     """An APG that knows every expert and the detector. It goes on from the general APG, `start`.
 
-    It lowers the chance that the ensemble gives the true class. Equation 16 would spend power on
+    It lowers a smooth count of the ensemble's right answers. Equation 16 would spend power on
     hiding, and on experts whose votes the detector has already discounted.
     """
     jammer = Generated(copy.deepcopy(start).requires_grad_(), context.threat)
@@ -53,9 +54,11 @@ def train_worst_case(receiver: Ensemble, start: Generator, context: TrainingCont
 
     def loss(reception: Reception, labels: Tensor) -> Tensor:
         jammed = jammer(reception, labels, uniform(len(labels), SPAN, labels.device))
-        odds = log_odds_of_error(receiver.surrogate(jammed), labels)
-        return (-odds / _SOFTNESS).sigmoid().mean()
+        scores = receiver.surrogate(jammed)
+        own = F.one_hot(labels, scores.shape[1]).bool()
+        lead = (scores * own).sum(1) - scores.masked_fill(own, -math.inf).amax(1)
+        return (lead / _SOFTNESS).sigmoid().mean()
 
     samples = context.preset.generator_samples
-    context.fit([jammer.generator], loss, samples, "worst-case APG", untrained=True)
+    context.fit([jammer.generator], loss, samples, "worst-case APG")
     return jammer.generator
