@@ -78,7 +78,7 @@ def train_detector(
 def level_examples(experts: Ensemble, levels: Levels, context: TrainingContext) -> Dataset:
     """Jammed signals with their levels as labels, on which a sensing backend learns to detect."""
     signals, drawn, agent = [], [], _agent(experts, context)
-    for _ in range(math.ceil(min(context.preset.detector_samples, 100_000) / 250)):
+    for _ in range(math.ceil(min(context.preset.detector_samples, 30_000) / 250)):
         reception, labels = context.draw(250)
         drawn.append(torch.randint_like(labels, len(levels)))
         signals.append(agent(reception, labels, levels.draw(drawn[-1])))
