@@ -3,8 +3,10 @@ from . import rules as rules
 from .attack import pgd as pgd
 from .certification import BatchCertifier as BatchCertifier
 from .certification import Certificate as Certificate
+from .certification import PossibleClasses as PossibleClasses
 from .certification import certify as certify
 from .certification import layer_constants as layer_constants
+from .certification import possible_classes as possible_classes
 from .errors import InputError as InputError
 from .experiment.runner import train as train
 from .model import Classifier as Classifier

@@ -27,10 +27,28 @@ class Target(Protocol):
     def surrogate(self, x: Tensor, p: float) -> Tensor: ...
 
 
+def _outside(scores: Tensor, allowed: Tensor) -> Tensor:
+    """Boolean [batch]: the model abstains, or predicts a class that is not allowed."""
+    best = best_class(scores)
+    return (best < 0) | ~allowed.gather(1, best.clamp_min(0)[:, None])[:, 0]
+
+
+def _allowed(y: Tensor, classes: int, count: int) -> Tensor:
+    """Boolean [batch, classes], from such a tensor or from each sample's class."""
+    if y.dtype == torch.bool and y.shape == (count, classes) and bool(y.any(1).all()):
+        return y.clone()
+    if y.shape != (count,) or bool(((y < 0) | (y >= classes)).any()):
+        raise InputError(
+            f"y must hold one class from 0 to {classes - 1} a sample, or a Boolean row that marks "
+            "at least one"
+        )
+    return y.long()[:, None] == torch.arange(classes, device=y.device)
+
+
 def _descend(
     model: Target,
     x: Tensor,
-    y: Tensor,
+    allowed: Tensor,
     target: Tensor | None,
     start: Tensor,
     threat: Threat,
@@ -39,18 +57,18 @@ def _descend(
 ) -> tuple[Tensor, Tensor]:
     """One run. Returns the last points, and which of them the real model gets wrong."""
     points, point, velocity = start.clone(), start, torch.zeros_like(start)
-    rows, fooled = torch.arange(len(x), device=x.device), torch.zeros_like(y, dtype=torch.bool)
+    rows, fooled = torch.arange(len(x), device=x.device), allowed.new_zeros(len(x))
     project = threat.projector(x, eps)
     for step in range(steps):
         with torch.enable_grad():
             leaf = point.detach().requires_grad_()
             scores = model.surrogate(leaf, _POWERS[step * len(_POWERS) // steps])
-            own = y[rows, None]
-            rivals = scores.scatter(1, own, -torch.inf) - scores.gather(1, own)
+            own = scores.where(allowed[rows], -torch.inf).amax(1, keepdim=True)
+            rivals = scores.masked_fill(allowed[rows], -torch.inf) - own
             gain = rivals.amax(1) if target is None else rivals.gather(1, target[rows, None])
             gradient = torch.autograd.grad(gain.sum(), leaf)[0].nan_to_num()
         if (suspect := rivals.amax(1) >= 0).any():
-            fooled[rows[suspect]] = best_class(model(point[suspect])) != y[rows[suspect]]
+            fooled[rows[suspect]] = _outside(model(point[suspect]), allowed[rows[suspect]])
         if (done := fooled[rows]).any():
             points[rows[done]] = point[done]
             rows, point, velocity, gradient = (t[~done] for t in (rows, point, velocity, gradient))
@@ -64,7 +82,7 @@ def _descend(
         velocity.mul_(_MOMENTUM).add_(_SPHERE.steepest(gradient))
         length = eps[rows].to(x.dtype) * (0.02 + (1 + math.cos(math.pi * step / steps)) / 2)
         point = project(point.addcmul(per_sample(length, x), threat.steepest(velocity)))
-    points[rows], fooled[rows] = point, best_class(model(point)) != y[rows]
+    points[rows], fooled[rows] = point, _outside(model(point), allowed[rows])
     return points, fooled
 
 
@@ -94,19 +112,18 @@ def search(
     """`pgd` on any target and threat, with a float64 budget for each sample."""
     with torch.inference_mode(False), torch.no_grad(), torch.random.fork_rng():
         torch.manual_seed(seed)
-        x, y, eps = x.detach().clone(), y.long().clone(), eps.clamp_max(_FARTHEST)
+        x, eps = x.detach().clone(), eps.clamp_max(_FARTHEST)
         scores = model(x)
-        if y.shape != (len(x),) or bool(((y < 0) | (y >= scores.shape[1])).any()):
-            raise InputError(f"y must hold one class from 0 to {scores.shape[1] - 1} a sample")
+        y = _allowed(y, scores.shape[1], len(x))
         with torch.random.fork_rng():
             size = _chunk_size(model, x) if len(x) > 1 else 1
-        found, fooled = x.clone(), best_class(scores) != y
-        closest = scores.scatter(1, y[:, None], -torch.inf).argsort(1, descending=True)[:, :-1]
+        found, fooled = x.clone(), _outside(scores, y)
+        closest, rivals = scores.masked_fill(y, -torch.inf).argsort(1, descending=True), (~y).sum(1)
         for restart in range(restarts):
-            for rows in (~fooled).nonzero()[:, 0].split(size) if not fooled.all() else ():
+            for rows in filter(len, (~fooled & (rivals > 0)).nonzero()[:, 0].split(size)):
                 start, target, reach = x[rows], None, eps[rows]
                 if restart:
-                    target = closest[rows, (restart - 1) % closest.shape[1]]
+                    target = closest[rows, (restart - 1) % rivals[rows]]
                     noise = threat.steepest(torch.randn_like(start)) * torch.rand_like(start)
                     start = threat.project(start + per_sample(reach, x) * noise, start, reach)
                 points, won = _descend(model, x[rows], y[rows], target, start, threat, reach, steps)
@@ -126,6 +143,7 @@ def pgd(
 ) -> tuple[Tensor, Tensor]:
     """Look within eps of x for inputs that `model` does not classify as y.
 
+    y holds each sample's class, or is Boolean [batch, classes] and marks the classes that will do.
     Returns the inputs found (x where there is none), and a Boolean [batch] that marks them. There
     are `restarts` = 5 runs of `steps` = 40, under `seed` = 0. The first starts at x; each later one
     starts at random and aims at the next closest class. `units` is as in `certify`.

@@ -17,7 +17,9 @@ from lipsense.network import freeze, propagate, run
 from lipsense.network.frozen import copy_of, gains_along
 from lipsense.network.snapshot import Snapshot
 from lipsense.reasoning.odds import Method
-from lipsense.threat import GivenUnits, Threat, check_budget
+from lipsense.threat import MAX_BUDGET, GivenUnits, Threat, check_budget
+
+_LEADERS = 3  # a class with a lower score seldom stays ahead of one that these do not
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,25 @@ class Certificate:
     eps: float
     certifier: str
     reasoning: str | None
+    confidence: float | None
+
+
+@dataclass(frozen=True)
+class PossibleClasses:
+    """No input within `eps` of a sample is given a class outside `possible` [batch, classes].
+
+    `holds` [batch, atoms] marks the `atoms` of the rules that each of those classes implies.
+    `statement` is each sample's class if only one is possible, or else the finest such atom, or
+    None. `confidence` is None for a proof.
+    """
+
+    prediction: Tensor
+    possible: Tensor
+    atoms: list[str]
+    holds: Tensor
+    statement: list[str | None]
+    norm: str
+    eps: float
     confidence: float | None
 
 
@@ -153,8 +174,9 @@ class PreparedBatch:
     """One batch after its forward pass, ready to bound its margins at any budget."""
 
     def __init__(self, certifier: ModelCertifier, x: Tensor) -> None:
-        self.certifier, logits = certifier, certifier.model.logits(x)
-        self.stages = [(stage, stage.prepare(x, logits)) for stage in certifier.stages]
+        self.certifier, self.x, outputs = certifier, x, certifier.model.outputs(x)
+        self.stages = [(stage, stage.prepare(x, outputs)) for stage in certifier.stages]
+        logits = certifier.model.with_columns(outputs, x)
         self.scores = certifier.model.decide(logits)
         self.sane = torch.cat([self.scores, logits], 1).isfinite().all(1)
         self.prediction = best_class(self.scores)
@@ -172,9 +194,29 @@ class PreparedBatch:
                 wanted = wanted.masked_fill(holds(found), ABSTAIN)
             for y, part in by_class(wanted, stage.batch_size):
                 reach = stage.bounds(prepared[rows[part]], eps[part])
+                if ties := owner.model.ties:
+                    reach = ties.bounds(reach, *owner.threat.box(self.x[rows[part]], eps[part]))
                 margins = owner.model.margins(reach, y, owner.method, owner.threat.faults)
                 found[part] = found[part].fmax(margins) if index else margins
         return found
+
+    def possible(self, eps: Tensor, known: Certificate | None = None) -> Tensor:
+        """Boolean [batch, classes]: the classes that may be predicted within eps[b] of sample b.
+
+        A class is ruled out where one of the leading classes is proven to stay ahead of it.
+        `known` is a certificate of this batch, whose radii save work.
+        """
+        possible = torch.ones_like(self.scores, dtype=torch.bool)
+        classes = torch.arange(possible.shape[1], device=possible.device)
+        if known:
+            proven = known.certified & (known.radius >= eps) & (known.prediction != ABSTAIN)
+            possible = (classes == known.prediction[:, None]) | ~proven[:, None]
+        for leader in self.scores.argsort(dim=1, descending=True, stable=True).T[:_LEADERS]:
+            rows = ((possible.sum(1) > 1) & (eps <= MAX_BUDGET)).nonzero()[:, 0]
+            margins = self.margins(rows, eps[rows], None, leader)
+            rivals = classes[:-1] + (classes[:-1] >= leader[rows, None])
+            possible[rows[:, None], rivals] &= ~((margins > 0) & margins.isfinite())
+        return possible
 
     def certificate(self, eps: float, search: bool) -> Certificate:
         margins = functools.partial(self.margins, classes=self.prediction)
@@ -240,6 +282,23 @@ def certify(
     options = {"certifier": certifier, "reasoning": reasoning, "branches": branches}
     once = ModelCertifier(model, x, norm, units=units, faults=faults, **options)  # type: ignore[arg-type]
     return once(x, eps, search=search)
+
+
+def possible_classes(
+    model: nn.Module, x: Tensor, norm: str | Threat = "linf", eps: float = 0.0, **options: Any
+) -> PossibleClasses:
+    """The classes that a change of at most eps may lead to, and what the rules say of them all.
+
+    `options` are `units`, `certifier`, `reasoning`, `branches` and `faults`, as in `certify`.
+    """
+    eps, certifier = check_budget(eps), ModelCertifier(model, x, norm, **options)
+    with torch.inference_mode(False), torch.no_grad():
+        batch = certifier.prepare(x)
+        possible = batch.possible(batch.scores.new_full((len(x),), eps))
+    hierarchy = certifier.model.hierarchy(possible.shape[1])
+    said = hierarchy.atoms, hierarchy.holding(possible), hierarchy.finest(possible)
+    how = certifier.threat.norm, eps, certifier.stages[0].confidence
+    return PossibleClasses(batch.prediction, possible, *said, *how)
 
 
 def layer_constants(model: nn.Module, x: Tensor, norm: str = "linf") -> list[tuple[str, float]]:

@@ -17,7 +17,9 @@ from lipsense.network import chunk_size, freeze, refuse_hooks, run
 from lipsense.network.conversion import read_module
 from lipsense.network.frozen import run_surrogate
 from lipsense.network.precision import OWN, Precision
+from lipsense.reasoning.columns import Ties, refuse_untied
 from lipsense.reasoning.decision import Reasoner, class_atoms_in
+from lipsense.reasoning.hierarchy import Hierarchy
 from lipsense.reasoning.interface import Interface
 from lipsense.reasoning.knowledge_base import KnowledgeBase
 from lipsense.reasoning.odds import Method
@@ -25,6 +27,7 @@ from lipsense.specification import Box, LogitBounds
 from lipsense.threat import Domain, GivenUnits, Threat, checked_units
 
 ABSTAIN = -1
+MEANINGFUL = 0.8  # the balanced accuracy from which a sensor is taken to mean its name
 
 
 class Classifier(nn.Module):
@@ -62,6 +65,19 @@ class Classifier(nn.Module):
         if self.columns is not None and len(set(self.columns)) < max(2, len(self.columns)):
             raise InputError("each of at least two classes needs a column of its own")
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Whichever of the rules and the table's layout comes last, the columns get tied."""
+        super().__setattr__(name, value)
+        if name in ("reasoner", "metadata") and hasattr(self, "metadata") and self.reasoner:
+            features = self.metadata.layout.features
+            if features and list(features) != self.reasoner.features:
+                self.reasoner = self.reasoner.replace(features=features)
+
+    @property
+    def ties(self) -> Ties | None:
+        """The atoms that are read from a table's columns, if there are any."""
+        return self.reasoner.ties if self.reasoner else None
+
     @property
     def settings(self) -> Mapping[str, Any]:
         """`metadata` as a model file stores it. It is read-only."""
@@ -76,12 +92,25 @@ class Classifier(nn.Module):
 
     def surrogate(self, x: Tensor, p: float) -> Tensor:
         """Nearly the scores, but quicker, and with gradients that suit an attack."""
-        return self._scores(run_surrogate(self.network, x, p))
+        logits = run_surrogate(self.network, x, p)
+        if ties := self.ties:
+            logits = ties.join(logits, ties.surrogate(x, min(p, 256) / 4))
+        return self._scores(logits)
 
     def logits(self, x: Tensor) -> Tensor:
         """The sensors' outputs, as float64 [batch, sensors]."""
+        return self.with_columns(self.outputs(x), x)
+
+    def with_columns(self, outputs: Tensor, x: Tensor) -> Tensor:
+        """Every sensor's logit, from the network's outputs and the columns that rules name."""
+        return self.ties.read(outputs, x) if self.ties else outputs
+
+    def outputs(self, x: Tensor) -> Tensor:
+        """The network's outputs, in float64."""
         check_shape(x, self.input_shape, self.domain)
         network = self.network
+        if self.ties and any(isinstance(layer, Smoothed) for layer in network):
+            raise InputError("rules that name a table's columns need a model that is not smoothed")
         if len(network) == 1 and isinstance(smoothed := network[0], Smoothed):
             run(smoothed.base, x[:0])  # type: ignore[arg-type]  # names a layer that does not fit
             logits = smoothed.vote(x, self._is_settled)
@@ -100,6 +129,8 @@ class Classifier(nn.Module):
 
     def _checked(self, logits: Tensor, x: Tensor) -> Tensor:
         expected = len(self.reasoner.kb.sensors) if self.reasoner else logits.shape[-1]
+        if self.reasoner and self.reasoner.outputs <= logits.shape[-1] < expected:
+            expected = logits.shape[-1]
         if logits.shape != (len(x), expected):
             raise InputError(f"the network gives {list(logits.shape)}, not {[len(x), expected]}")
         decided = self.reasoner.class_atoms if self.reasoner else self.columns
@@ -121,6 +152,22 @@ class Classifier(nn.Module):
         if self.columns is not None:
             return logits[:, self.columns].double()
         return nn.functional.pad(logits.double(), (int(logits.shape[1] == 1), 0))
+
+    def attribute_sensors(self) -> dict[str, bool]:
+        """The learned sensors that are no classes, and whether each is known to mean its name.
+
+        lipsense measures that when it trains a model. Of any other model, its maker says so.
+        """
+        if not (reasoner := self.reasoner):
+            return {}
+        accuracy, given = self.metadata.attribute_accuracy or {}, not self.metadata.is_trained
+        others = {*reasoner.class_atoms, *reasoner.tied}
+        learned = (atom for atom in reasoner.kb.sensors if atom not in others)
+        return {atom: given or accuracy.get(atom, 0) >= MEANINGFUL for atom in learned}
+
+    def hierarchy(self, classes: int) -> Hierarchy:
+        """What the rules say of sets of the model's `classes` classes."""
+        return Hierarchy(self.reasoner, self.classes or list(map(str, range(classes))))
 
     def flagged(self, x: Tensor) -> Tensor:
         """Boolean [batch]: the sensors' readings are too unlikely under the rules to be trusted."""
@@ -164,14 +211,19 @@ class Classifier(nn.Module):
     def with_rules(self, text: str, classes: Sequence[str], source: str = "rules") -> "Classifier":
         """The same sensors under other rules. Class sensors follow their class, whatever its atom
         is called there; other sensors keep their atoms' names."""
-        sensors = atoms = class_atoms_in(KnowledgeBase.parse(text, source=source), classes)
+        whole = KnowledgeBase.parse(text, source=source)
+        sensors = atoms = class_atoms_in(whole, classes)
         if self.reasoner:
             if len(atoms) != len(self.reasoner.class_atoms):
                 raise InputError(f"the model does not have {len(atoms)} classes")
             renamed = dict(zip(self.reasoner.class_atoms, atoms, strict=True))
             sensors = [renamed.get(atom, atom) for atom in self.reasoner.kb.sensors]
+            while len(sensors) > self.reasoner.outputs and not set(sensors) <= set(whole.atoms):
+                sensors.pop()  # a column that only the old rules name
         elif self.columns is not None:
             raise InputError("the model does not say which atoms its other outputs sense")
+        named = [atom for atom in whole.atoms if atom not in atoms]
+        refuse_untied(named, self.metadata.layout.features or (), ())
         ruled, kb = copy.copy(self), KnowledgeBase.parse(text, sensors, source=source)
         ruled.precision = OWN  # lipsense runs a model that has rules
         ruled.reasoner = (self.reasoner.replace if self.reasoner else Reasoner)(
@@ -204,6 +256,8 @@ class Classifier(nn.Module):
         """Refuse inputs about which a certificate would say nothing."""
         check_shape(x, self.input_shape, self.domain)
         check_range(x, self.domain)
+        if self.ties and len(x):
+            self.ties.check(x)
 
 
 def check_shape(x: Tensor, shape: tuple[int, ...] | None, domain: Domain) -> None:

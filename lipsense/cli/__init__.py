@@ -57,10 +57,13 @@ def _run(options: dict[str, Any]) -> None:
     with plain_errors():
         from lipsense import distributed
         from lipsense.experiment import runner
+        from lipsense.reporting.attributes import attribute_rows, attribute_table
 
         with distributed.joined():
             results = runner.Experiment(Settings(**options)).run()
             if not distributed.rank():
+                if found := attribute_rows(results.rows):
+                    print(f"\n{attribute_table(found).markdown()}", end="")
                 print(results.summary())
 
 

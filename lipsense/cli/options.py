@@ -77,6 +77,12 @@ _OPTIONS: dict[str, dict[str, Any]] = {
         "metavar": "COLUMN",
         "help": "a table's features, in the model's order (default: the model's, or the file's)",
     },
+    "--attributes": {
+        "nargs": "+",
+        "metavar": "COLUMN",
+        "help": "a table's columns of attribute labels, which sensors learn to detect; for "
+        "images, a table of such columns beside each file's path",
+    },
     "--classes": {
         "nargs": "+",
         "metavar": "NAME",

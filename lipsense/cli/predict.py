@@ -2,13 +2,14 @@
 
 import decimal
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from lipsense.certification import certify
+from lipsense.certification import ModelCertifier
 from lipsense.data import Split, read_inputs
 from lipsense.data.table import read_budgets
 from lipsense.devices import choose_device
@@ -29,44 +30,64 @@ from lipsense.reporting.tables import UNITS, Row, Table, rows_as_csv, show_budge
 from lipsense.threat import Threat
 
 _MOST_RULES = 3
+_OPTIONAL = ("rules", "statement", "attributes")  # Markdown leaves them out where they are empty
 _DOWN = decimal.Context(4, decimal.ROUND_FLOOR)  # a printed radius is never larger than the proof
 
 
-@torch.no_grad()
-def _explained(model: Classifier, x: Tensor, prediction: Tensor) -> tuple[Tensor, list[str]]:
-    """Each sample's closest rival, and the rules against it."""
+def _explained(
+    model: Classifier, x: Tensor, prediction: Tensor
+) -> tuple[list[int], list[str], list[str]]:
+    """Each sample's closest rival, the rules against it, and the attributes that are detected.
+
+    Neither rests on a sensor that is not known to mean its name.
+    """
     logits, winners = model.logits(x).nan_to_num(), prediction.clamp_min(0)
     rivals = model.decide(logits).scatter(1, winners[:, None], -torch.inf).argmax(1)
     if not model.reasoner:
-        return rivals, [""] * len(x)
-    texts = model.reasoner.kb.text.split("\n")
-    return rivals, [
-        "; ".join(
-            f"line {n} ({odds:+.1f}): {texts[n - 1].strip()}" for n, odds in found[:_MOST_RULES]
-        )
-        for found in deciding_rules(model.reasoner, logits, winners, rivals)
-    ]
+        return rivals.tolist(), [""] * len(x), [""] * len(x)
+    kb, meant = model.reasoner.kb, model.attribute_sensors()
+    texts, doubted = kb.text.split("\n"), [atom for atom, known in meant.items() if not known]
+
+    def cited(line: int, odds: float) -> str:
+        weight = f"{odds:+.1f}" if math.isfinite(odds) else "decisive"
+        return f"line {line} ({weight}): {texts[line - 1].strip()}"
+
+    rules = deciding_rules(model.reasoner, logits, winners, rivals, doubted)
+    detected = (itertools.compress(kb.sensors, row) for row in (logits > 0).tolist())
+    return (
+        rivals.tolist(),
+        ["; ".join(itertools.starmap(cited, found[:_MOST_RULES])) for found in rules],
+        ["; ".join(filter(meant.get, atoms)) for atoms in detected],
+    )
 
 
+@torch.no_grad()
 def _rows(
     model: Classifier, part: Split, threat: Threat, eps: float, unit: str | None, name: str | None
 ) -> Iterator[Row]:
-    found = certify(model, part.x, threat, part.padded(eps, threat.norm), certifier=name)
+    batch = ModelCertifier(model, part.x, threat, certifier=name).prepare(part.x)
+    found = batch.certificate(part.padded(eps, threat.norm), search=True)
+    possible = batch.possible(part.covering(eps, threat.norm).to(part.x.device), found)
+    hierarchy = model.hierarchy(possible.shape[1])
     found = file_certificate(found, part, eps)
-    rivals, rules = _explained(model, part.x, found.prediction)
+    rivals, rules, attributes = _explained(model, part.x, found.prediction)
+    names, statements = hierarchy.classes, hierarchy.finest(possible)
     sure = "" if found.confidence is None else f", confidence {found.confidence:g}"
     budget = f"{found.norm} {show_budget(found.eps)}{UNITS[unit]}{sure}"
-    columns = (t.tolist() for t in (found.prediction, found.radius, found.certified, rivals))
-    for sample, y, radius, certified, rival, why in zip(part.names, *columns, rules, strict=True):  # type: ignore[arg-type]
-        answer, runner_up = (model.classes[c] if model.classes else str(c) for c in (y, rival))
+    columns = (t.tolist() for t in (found.prediction, found.radius, found.certified, possible))
+    lines = zip(part.names, *columns, strict=True)  # type: ignore[arg-type]
+    for row, (sample, y, radius, certified, remaining) in enumerate(lines):
         yield {
             "sample": sample,
-            "class": "(abstains)" if y == ABSTAIN else answer,
+            "class": "(abstains)" if y == ABSTAIN else names[y],
             "radius": radius,
             "certified": int(certified),
             "budget": budget,
-            "runner-up": runner_up,
-            "rules": "" if y == ABSTAIN else why,
+            "runner-up": names[rivals[row]],
+            "rules": "" if y == ABSTAIN else rules[row],
+            "possible": "; ".join(itertools.compress(names, remaining)),
+            "statement": statements[row] or "",
+            "attributes": "" if y == ABSTAIN else attributes[row],
         }
 
 
@@ -110,7 +131,8 @@ def predictions(settings: Settings, inputs: Sequence[str]) -> Iterator[list[Row]
         key = None if isinstance(given, Classifier) else (split.shape, pixels)
         if key not in models:
             domain = settings.domain or ((0, 1) if pixels else None)
-            model = checkpoints.prepare(given, settings, split[:32].x, domain, reading.classes)  # type: ignore[arg-type]
+            known = domain, reading.classes, features
+            model = checkpoints.prepare(given, settings, split[:32].x, *known)  # type: ignore[arg-type]
             models[key] = model.to(device)
         return models[key]
 
@@ -148,6 +170,8 @@ def report(batches: Iterator[list[Row]], as_csv: bool) -> Iterator[str]:
         for rows in batches
         for row in rows
     ]
-    if not any(line.get("rules") for line in lines):
-        lines = [{name: cell for name, cell in line.items() if name != "rules"} for line in lines]
+    idle = {name for name in _OPTIONAL if not any(line.get(name) for line in lines)}
+    if all(line["certified"] == "yes" for line in lines):  # these would repeat the class
+        idle |= {"possible", "statement"}
+    lines = [{name: cell for name, cell in line.items() if name not in idle} for line in lines]
     yield Table(lines, words=len(lines[0])).markdown()

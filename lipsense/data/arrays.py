@@ -14,9 +14,10 @@ import numpy as np
 import torch
 from PIL import Image
 
+from lipsense.data import attributes
 from lipsense.data.reading import Part, Reading, Source
 from lipsense.data.spool import check_sample, collect
-from lipsense.errors import InputError
+from lipsense.errors import InputError, listing
 from lipsense.io.metadata import DataLayout
 
 DAMAGED = zipfile.BadZipFile, gzip.BadGzipFile, zlib.error, EOFError, struct.error
@@ -136,6 +137,12 @@ class _Arrays:
             raise InputError(f"{self.name} has {len(samples)} samples and {len(texts)} labels")
         self.source.parts.append(Part(samples, texts))
 
+    def add_attributes(self, names: Sequence[str], rows: Iterable[np.ndarray]) -> None:
+        """Labels the part that was added last."""
+        self.source.attributes = attributes.check_names(names, self.name)
+        samples = self.source.parts[-1].samples
+        samples.attributes = attributes.from_arrays(rows, (len(samples), len(names)), self.name)
+
 
 def read_npy(path: Path, reading: Reading) -> Source:
     if reading.labelled:
@@ -146,7 +153,10 @@ def read_npy(path: Path, reading: Reading) -> Source:
 
 
 def read_npz(path: Path, reading: Reading) -> Source:
-    """`x` and `y`, or `x_train`, `y_train`, `x_test` and `y_test`, and perhaps `classes`."""
+    """`x` and `y`, or `x_train`, `y_train`, `x_test` and `y_test`, and perhaps `classes`.
+
+    `attributes`, or `attributes_train` and `attributes_test`, go with `attribute_names`.
+    """
     with zipfile.ZipFile(path) as archive:
         stems = {name: name.removesuffix(".npy") for name in archive.namelist()}
 
@@ -162,7 +172,12 @@ def read_npz(path: Path, reading: Reading) -> Source:
                 with archive.open(name) as file:
                     yield from _npy(file, f"{path}: {stems[name]}")
 
-        arrays = _Arrays(reading, path)
+        def texts(*words: str) -> list[str]:
+            return [text for batch in rows(find(words)) for text in _text(batch, path)]
+
+        arrays, names = _Arrays(reading, path), reading.attributes or texts("attributenames")
+        if (stated := texts("attributenames")) not in ([], list(names)):
+            raise InputError(f"{path} names its attributes {listing(stated)}; omit --attributes")
         test = next((part for part in ("test", "val", "valid") if find(_INPUTS, part)), None)
         train = "train" if find(_INPUTS, "train") else ""
         alone = reading.test_only or not reading.labelled
@@ -175,8 +190,9 @@ def read_npz(path: Path, reading: Reading) -> Source:
                     f"it has {', '.join(stems.values()) or 'none'}"
                 )
             arrays.add(rows(x), rows(y if reading.labelled else None))
-        names = rows(find(("classes", "classnames", "targetnames")))
-        classes = [text for batch in names for text in _text(batch, path)] or None
+            if names and reading.labelled and (found := find(["attributes"], part)):
+                arrays.add_attributes(names, rows(found))
+        classes = texts("classes", "classnames", "targetnames") or None
     for each in arrays.source.parts:
         each.classes = classes
     arrays.source.has_test_set = test is not None
@@ -219,12 +235,13 @@ def _array(value: Any, reading: Reading) -> np.ndarray:
 
 
 def read_torch(sets: Any, reading: Reading, name: str) -> Source:
-    """One `Dataset` of (input, label) pairs, or a training and a test one."""
+    """One `Dataset` of (input, label) pairs, or a training and a test one. One that has
+    `attribute_names` gives (input, label, attributes)."""
     sets = list(sets) if isinstance(sets, tuple | list) else [sets]
     if len(sets) not in (1, 2) or not all(isinstance(s, torch.utils.data.Dataset) for s in sets):
         raise InputError(f"{name} must be a torch Dataset, or a (train, test) pair of them")
 
-    def inputs(dataset: Any, labels: list[np.ndarray]) -> Iterator[np.ndarray]:
+    def inputs(dataset: Any, labels: list[np.ndarray], third: Any) -> Iterator[np.ndarray]:
         endless = isinstance(dataset, torch.utils.data.IterableDataset)
         for item in dataset if endless else (dataset[row] for row in range(len(dataset))):
             if not isinstance(item, tuple | list) or len(item) < 1 + reading.labelled:
@@ -232,6 +249,8 @@ def read_torch(sets: Any, reading: Reading, name: str) -> Source:
                     f"{name} must give (input, label) pairs, not {type(item).__name__}"
                 )
             labels += [_array(label, reading) for label in item[1:2]]
+            if third is not None:
+                third += [_array(values, reading) for values in item[2:3]]
             yield _array(item[0], reading)
 
     arrays = _Arrays(reading, name)
@@ -239,7 +258,13 @@ def read_torch(sets: Any, reading: Reading, name: str) -> Source:
         torch.manual_seed(0)  # a random transform is drawn once, and alike on every run
         for dataset in sets[-1:] if reading.test_only else sets:
             labels: list[np.ndarray] = []
-            arrays.add(inputs(dataset, labels), labels)
+            values: list[np.ndarray] = []
+            names = list(map(str, reading.attributes or getattr(dataset, "attribute_names", ())))
+            arrays.add(inputs(dataset, labels, values if names else None), labels)
+            if names and reading.labelled:
+                if arrays.source.attributes not in ((), names):
+                    raise InputError(f"the two parts of {name} differ in their attribute_names")
+                arrays.add_attributes(names, values)
     arrays.source.has_test_set = len(sets) == 2
     for part, dataset in zip(arrays.source.parts[::-1], sets[::-1], strict=False):
         part.classes = list(map(str, getattr(dataset, "classes", ()))) or None

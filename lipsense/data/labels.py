@@ -22,10 +22,11 @@ def _canonical(label: str) -> str:
     return plain_number(label) or unicodedata.normalize("NFC", label)
 
 
-def classes_in(source: Source, name: str) -> list[str]:
+def classes_in(source: Source, name: str, with_test_set: bool = False) -> list[str]:
     """The source's own list, else its labels in order. Numbers are compared and ordered by value,
     except as the names of folders, which torchvision orders as text."""
-    own, labels = source.parts[0].classes, set(source.parts[0].labels)
+    own, parts = source.parts[0].classes, source.parts[: 1 + with_test_set]
+    labels = {label for part in parts for label in part.labels}
     by_value = source.numeric or bool(source.layout.features)
     spelled = (_canonical(t) if by_value else unicodedata.normalize("NFC", t) for t in labels)
     found = own or sorted(set(spelled))

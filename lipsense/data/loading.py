@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from lipsense.data import arrays, labels, table
+from lipsense.data import arrays, attributes, labels, table
 from lipsense.data.named import NAMES, load_named, with_known_defaults
 from lipsense.data.reading import Reading, Source
 from lipsense.data.samples import Split
@@ -34,7 +34,10 @@ def _read_path(path: Path, reading: Reading) -> Source:
     from lipsense.data import images
 
     if reading.labelled and path.is_dir():
-        return images.read_folder(path, reading)
+        source = images.read_folder(path, reading)
+        if reading.attributes:
+            attributes.attach_file(source, reading.attributes, path)
+        return source
     if reading.labelled:
         raise InputError(f"cannot read {path}: data is a folder, a .csv table or an .npz file")
     return images.read_images(path, reading)
@@ -73,7 +76,7 @@ def _classes(source: Source, reading: Reading, name: str) -> list[str]:
             f"the model scores {count} classes, and {name} has only {listing(sorted(written))}; "
             "list them all, in the model's order, with --classes"
         )
-    return labels.classes_in(source, name)
+    return labels.classes_in(source, name, reading.new_classes)
 
 
 def _labelled(name: str, source: Source, reading: Reading) -> Dataset:
@@ -92,7 +95,9 @@ def _labelled(name: str, source: Source, reading: Reading) -> Dataset:
     train = splits[0] if len(splits) == 2 else splits[0].subset(slice(0))
     domain = (0.0, 1.0) if source.layout.pixels else None
     data = with_known_defaults(name, train, splits[-1], classes)
-    return replace(data, domain=domain, whole=whole, layout=source.layout)
+    return replace(
+        data, domain=domain, whole=whole, layout=source.layout, attributes=source.attributes
+    )
 
 
 def _deviations(split: Split) -> list[float]:
@@ -129,6 +134,8 @@ def _with_options(data: Dataset, reading: Reading) -> Dataset:
     names_columns = reading.label or reading.ignore or reading.features
     if names_columns and not data.layout.features and not reading.for_model:
         raise InputError(f"--label, --features and --ignore name columns; {data.name} is no table")
+    if reading.attributes and not data.attributes:
+        raise InputError(f"{data.name} has no attribute labels for --attributes to name")
     if reading.domain:
         low, high = reading.domain
         if not low < high:

@@ -15,6 +15,16 @@ from lipsense.errors import InputError
 _DIGITS = [str(digit) for digit in range(10)]
 _CIFAR10 = "airplane automobile bird cat deer dog frog horse ship truck".split()  # noqa: SIM905
 _TORCHVISION = {"mnist": "MNIST", "fashion-mnist": "FashionMNIST", "cifar10": "CIFAR10"}
+_GTSRB = (  # noqa: SIM905
+    "speed limit 20, speed limit 30, speed limit 50, speed limit 60, speed limit 70, "
+    "speed limit 80, end of speed limit 80, speed limit 100, speed limit 120, no passing, "
+    "no passing for trucks, priority at next junction, priority road, yield, stop, no vehicles, "
+    "no trucks, no entry, general caution, curve left, curve right, double curve, bumpy road, "
+    "slippery road, road narrows, road work, traffic signals, pedestrians, children crossing, "
+    "bicycles crossing, ice or snow, wild animals, end of all limits, turn right, turn left, "
+    "ahead only, ahead or right, ahead or left, keep right, keep left, roundabout, "
+    "end of no passing, end of no passing for trucks"
+).split(", ")
 NAMES = ("mnist-5k", *_TORCHVISION)
 
 
@@ -26,11 +36,13 @@ def _split(pixels: np.ndarray | Tensor, labels: np.ndarray | Tensor | list[int])
 
 
 def with_known_defaults(name: str, train: Split, test: Split, classes: list[str]) -> Dataset:
-    """A `Dataset`, with the shipped rules and usual augmentation if it is MNIST or CIFAR-10."""
+    """A `Dataset`, with the shipped rules and usual augmentation of MNIST, CIFAR-10 or GTSRB."""
     if name in ("mnist-5k", "mnist") and classes == _DIGITS:
         return Dataset(name, train, test, _DIGITS, "digits", shift=1)
     if [label.lower() for label in classes] == _CIFAR10 and len(test.shape) == 3:
         return Dataset(name, train, test, classes, "cifar10", shift=2, flip=True)
+    if sorted(label.lower() for label in classes) == sorted(_GTSRB) and len(test.shape) == 3:
+        return Dataset(name, train, test, classes, "gtsrb")
     return Dataset(name, train, test, classes)
 
 

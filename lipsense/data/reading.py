@@ -22,6 +22,9 @@ class Reading:
     domain: Sequence[float] | None = None
     shift: int | None = None
     flip: bool = False
+    # A table's columns of attribute labels, the names of an array's, or a table for images.
+    attributes: Sequence[str] = ()
+    new_classes: bool = False  # the test set may have classes that the training set lacks
 
     shape: tuple[int, ...] | None = None
     pixels: bool | None = None  # whether it was trained on bytes divided by 255
@@ -64,3 +67,4 @@ class Source:
     has_test_set: bool = False  # the last part is the source's own test set
     numeric: bool = False  # its labels come from arrays
     layout: DataLayout = field(default_factory=DataLayout)
+    attributes: Sequence[str] = ()  # the names of the samples' attribute labels

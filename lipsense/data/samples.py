@@ -30,6 +30,7 @@ class Split:
     """Samples in memory. `names` says which file or line each came from.
 
     `stretch` bounds how much decoding an image file can amplify a change: see `file_radius`.
+    `attributes` is int8 [samples, attributes]: 1 for true, -1 for false and 0 for unknown.
     """
 
     def __init__(
@@ -38,9 +39,10 @@ class Split:
         y: Tensor,
         names: np.ndarray | None = None,
         stretch: np.ndarray | None = None,
+        attributes: np.ndarray | None = None,
     ) -> None:
         self.x, self.y, self.names, self.stretch = x, y, names, stretch
-        self.shape = tuple(x.shape[1:])
+        self.shape, self.attributes = tuple(x.shape[1:]), attributes
 
     def __len__(self) -> int:
         return len(self.y)
@@ -60,7 +62,7 @@ class Split:
         return self[rows]
 
     def to(self, device: torch.device) -> "Split":
-        return Split(_moved(self.x, device), _moved(self.y, device), self.names, self.stretch)
+        return Split(_moved(self.x, device), _moved(self.y, device), *self._notes)
 
     def to_unless_on_disk(self, device: torch.device) -> "Split":
         """On `device`, unless they are kept on disk."""
@@ -105,11 +107,20 @@ class Split:
             return eps
         return eps + min(2 * float(self._stretch(norm)[1].max()) + eps * 2.0**-38, eps / 100)
 
+    def covering(self, eps: float, norm: str) -> Tensor:
+        """For each sample, a budget for x that covers both `padded` and `reach`."""
+        reach = self.reach(eps, norm) * (1 if self.stretch is None else 1 + 2.0**-45)
+        return reach.clamp_min(self.padded(eps, norm))
+
     def _stretch(self, norm: str) -> tuple[np.ndarray, np.ndarray]:
         assert self.stretch is not None
         linf, l2, slack = self.stretch.T
         return (linf, slack) if norm == "linf" else (l2, slack * math.sqrt(math.prod(self.shape)))
 
+    @property
+    def _notes(self) -> tuple[np.ndarray | None, ...]:
+        return self.names, self.stretch, self.attributes
+
     def _per_sample(self, rows: Rows) -> list[np.ndarray | None]:
         index = rows if isinstance(rows, slice) else rows.cpu().numpy()
-        return [None if note is None else note[index] for note in (self.names, self.stretch)]
+        return [None if note is None else note[index] for note in self._notes]

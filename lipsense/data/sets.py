@@ -23,7 +23,7 @@ class Dataset:
     `rules` names a shipped rule file. `shift` and `flip` are the augmentations that keep a label.
     A budget of eps lets feature i move by eps * units[i]. `whole` holds every sample if the test
     set was cut from one source. `overlap` counts the test samples that were dropped because they
-    are training samples.
+    are training samples. `attributes` names the columns of each split's attribute labels.
     """
 
     name: str
@@ -38,6 +38,7 @@ class Dataset:
     whole: Split | None = None
     layout: DataLayout = field(default_factory=DataLayout)
     overlap: int = 0
+    attributes: Sequence[str] = ()
 
     def for_validation(self, by_content: bool = True) -> "Dataset":
         """Test on a sixth of the training set, and train on the rest."""

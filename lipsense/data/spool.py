@@ -40,6 +40,7 @@ class DiskSplit(Split):
         self._file, self._stored, self._dtype = file, like.shape[1:], like.dtype
         self._rows, self.shape = torch.arange(count), like.shape[1:]
         self.y, self.names, self.stretch = torch.zeros(count, dtype=torch.long), None, None
+        self.attributes = None
 
     @functools.cached_property
     def x(self) -> Tensor:  # type: ignore[override]
@@ -60,7 +61,7 @@ class DiskSplit(Split):
     def subset(self, rows: Rows) -> Split:
         part = copy.copy(self)
         part._rows, part.y = self._rows[rows], self.y[rows]
-        part.names, part.stretch = self._per_sample(rows)
+        part.names, part.stretch, part.attributes = self._per_sample(rows)
         vars(part).pop("x", None)
         return part
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
+from lipsense.data.attributes import from_cells
 from lipsense.data.reading import Part, Reading, Source
 from lipsense.data.spool import collect
 from lipsense.errors import InputError, listing
@@ -85,11 +86,12 @@ def _check_labels(
 
 
 def read_table(path: Path, reading: Reading) -> Source:
-    """Every column is a feature, but for the label, those ignored and those that name the rows."""
+    """Every column is a feature, but for the labels, those ignored and those that name the rows."""
     expected = [*_LABELS, "y", *_NAMES, reading.label or "", *(reading.features or ())]
-    sheet = Sheet.read(path, expected)
+    sheet = Sheet.read(path, [*expected, *reading.attributes])
     label = _label(sheet, reading) if reading.labelled else None
-    left_out = {label, *map(sheet.heading, reading.ignore)}
+    attributes: dict[str, list[str]] = {sheet.heading(name): [] for name in reading.attributes}
+    left_out = {label, *attributes, *map(sheet.heading, reading.ignore)}
     if not label:  # a file that is only read for its features may still hold its labels
         left_out |= {heading for heading in sheet.headings if heading.lower() in _LABELS}
     if reading.features:
@@ -98,6 +100,8 @@ def read_table(path: Path, reading: Reading) -> Source:
         features = [h for h in sheet.headings if h not in left_out and _is_measurement(sheet, h)]
     if not features:
         raise InputError(f"{path} has no column of features")
+    if twice := [heading for heading in attributes if heading in (label, *features)]:
+        raise InputError(f"{path}: {twice[0]!r} is the label or a feature, so it is no attribute")
     naming = [h for h in sheet.headings if h.lower() in _NAMES and h not in (label, *features)]
     labels: list[str] = []
     names: list[str] = []
@@ -111,6 +115,8 @@ def read_table(path: Path, reading: Reading) -> Source:
             lines.extend(numbers)
             labels.extend(rows.text(label) if label else [""] * len(rows.cells))
             names.extend(rows.text(naming[-1]) if naming else [f"line {n}" for n in numbers])
+            for heading, texts in attributes.items():
+                texts.extend(rows.text(heading))
             yield rows.numbers(features, advice="; --ignore leaves a column out")
 
     samples = collect(batches(), path)
@@ -119,7 +125,13 @@ def read_table(path: Path, reading: Reading) -> Source:
     if label:
         _check_labels(sheet, label, labels, lines, decimal, reading.classes or ())
     samples.names = np.array(names, object)
-    return Source([Part(samples, labels)], layout=DataLayout(features=features, label=label))
+    used = {label, reading.label, *features, *attributes, *naming}
+    unused = [h for h in sheet.headings if h not in used and h.lower() not in _LABELS]
+    layout = DataLayout(features=features, label=label, unused=unused or None)
+    source = Source([Part(samples, labels)], layout=layout)
+    if attributes:
+        source.attributes, samples.attributes = from_cells(attributes, path)
+    return source
 
 
 def _budget_columns(sheet: Sheet) -> tuple[str, str] | None:

@@ -71,12 +71,22 @@ def _wrap_module(
 
 
 def prepare(
-    model: nn.Module, settings: Settings, x: Tensor, domain: Domain, classes: Sequence[str] | None
+    model: nn.Module,
+    settings: Settings,
+    x: Tensor,
+    domain: Domain,
+    classes: Sequence[str] | None,
+    features: Sequence[str] | None = None,
 ) -> Classifier:
-    """A checkpoint as a `Classifier`, under the rules and the decision that the settings give."""
+    """A checkpoint as a `Classifier`, under the rules and the decision that the settings give.
+
+    `features` are the headings of the table that x comes from.
+    """
     if not isinstance(model, Classifier):
         model = _wrap_module(settings, model, x, domain, classes)
     model.classes = model.classes or list(classes or ()) or None
+    if features and not (layout := model.metadata.layout).features:
+        model.metadata = replace(model.metadata, layout=replace(layout, features=features))
     if settings.rules:
         if not model.classes:
             raise InputError("--rules needs a model that names its classes")

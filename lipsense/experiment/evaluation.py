@@ -1,5 +1,6 @@
 """Certifies and attacks one model on one test set."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -28,13 +29,19 @@ Searches = dict[tuple[int, int], dict[object, Certificate]]
 
 @dataclass(frozen=True)
 class Outcome:
-    """One table row, sample by sample: certified <= attacked <= clean."""
+    """One table row, sample by sample: certified <= attacked <= clean.
+
+    `possible` [samples, classes] marks the classes that remain possible. `family` [samples, 3] is
+    clean, attacked and certified for an answer that need only be in the label's family.
+    """
 
     certificate: Certificate
     clean: Tensor
     attacked: Tensor
     certified: Tensor
     seconds: float
+    possible: Tensor | None = None
+    family: Tensor | None = None
 
 
 def survivors(attack: Callable[..., Tensor], candidates: Tensor, proven: Tensor) -> Tensor:
@@ -84,6 +91,32 @@ def file_outcome(outcome: Outcome, samples: Split, eps: float) -> Outcome:
     return replace(outcome, certificate=found, certified=outcome.certified & found.certified)
 
 
+def _with_sets(
+    outcomes: list[Outcome], sets: list[Tensor], family: Tensor, attack: Callable[..., Tensor]
+) -> Iterator[Outcome]:
+    """Adds each outcome's possible classes, and its result on the labels' `family` [samples,
+    classes]. `attack(rows, allowed, **effort)` says which rows it takes out of `allowed`."""
+    proven = torch.ones_like(family)
+    for outcome, possible in zip(outcomes, sets, strict=True):
+        proven &= possible | (outcome.certificate.confidence is not None)
+    checked = torch.stack([outcome.certified for outcome in outcomes]).any(0)
+    unchecked, within = ~checked & ~proven.all(1), ~(proven & ~family).any(1)
+    kept = survivors(functools.partial(attack, allowed=proven), unchecked, unchecked)
+    alive = torch.stack([outcome.attacked for outcome in outcomes]).any(0)
+    wider = ~alive & (family.sum(1) > 1)
+    alive |= survivors(functools.partial(attack, allowed=family), wider, within)
+    if (broken := (unchecked & ~kept) | (wider & within & ~alive)).any():
+        raise UnsoundCertificateError(
+            f"an attack gave sample {int(broken.nonzero()[0])} a class that was proven "
+            "impossible. This is a bug in the certifier: please report it"
+        )
+    for outcome, possible in zip(outcomes, sets, strict=True):
+        answer = outcome.certificate.prediction
+        clean = family.gather(1, answer.clamp_min(0)[:, None])[:, 0] & (answer >= 0)
+        flags = clean, clean & alive, clean & alive & ~(possible & ~family).any(1)
+        yield replace(outcome, possible=possible, family=torch.stack(flags, 1))
+
+
 def _outcomes(
     model: Classifier,
     test: Split,
@@ -92,8 +125,10 @@ def _outcomes(
     pairs: Sequence[tuple[str | None, str | None]],
     effort: dict[str, Any],
     searched: dict[object, Certificate],
-) -> Iterator[Outcome]:
-    timed = []
+    families: Tensor | None,
+    covering: Tensor,
+) -> Iterable[Outcome]:
+    timed, sets = [], []
     for name, method in pairs:
         start = clock(test.x.device)
         with torch.no_grad(), torch.random.fork_rng():
@@ -104,18 +139,23 @@ def _outcomes(
             seconds = clock(test.x.device) - start
             if (name, method) not in searched:  # the radii do not depend on eps
                 searched[name, method] = batch.certificate(0, search=True)
-        found = searched[name, method]
+            found = searched[name, method]
+            sets += [] if families is None else [batch.possible(covering, found)]
         found = replace(found, eps=float(eps), certified=found.certified & (found.radius >= eps))
         timed.append((found, seconds))
     proven = torch.stack([c.certified & (c.prediction == test.y) for c, _ in timed]).any(0)
 
-    def attack(rows: Tensor, **less: Any) -> Tensor:
-        return pgd(model, test.x[rows], test.y[rows], threat, eps, **effort | less)[1]
+    def attack(rows: Tensor, allowed: Tensor = test.y, **less: Any) -> Tensor:
+        return pgd(model, test.x[rows], allowed[rows], threat, eps, **effort | less)[1]
 
     alive = survivors(attack, torch.ones_like(proven), proven)
-    for found, seconds in timed:
-        clean = found.prediction == test.y
-        yield check_outcome(found, test.y, clean, alive, found.confidence is None, seconds)
+    outcomes = [
+        check_outcome(found, test.y, found.prediction == test.y, alive, not found.confidence, spent)
+        for found, spent in timed
+    ]
+    if families is None:
+        return outcomes
+    return _with_sets(outcomes, sets, families.to(test.y.device)[test.y], attack)
 
 
 def _pack(outcomes: Iterable[Outcome]) -> tuple[Header, Tensors]:
@@ -150,11 +190,13 @@ def evaluate(
     *,
     resume_store: ResumeStore = ResumeStore(),  # noqa: B008
     searches: Searches | None = None,
+    families: Tensor | None = None,
     **full: int,
 ) -> list[Outcome]:
     """An outcome for each certifier and reasoning method. They share an attack of `full` effort.
 
     Calls with the same model, test set and `searches` share their search for the radii.
+    With each class's family, as Boolean [classes, classes], it also finds the possible classes.
     For image files, eps and the radii measure changes to the file.
     Chunks are evaluated independently, so results do not depend on the process count or resuming.
     """
@@ -164,7 +206,9 @@ def evaluate(
     def work(span: slice) -> tuple[Header, Tensors]:
         searched = {} if searches is None else searches.setdefault((seed, span.start), {})
         chunk, effort = test[span].to(device), full | {"seed": seed}
-        return _pack(_outcomes(model, chunk, threat, padded, pairs, effort, searched))
+        covering = chunk.covering(eps, threat.norm).clamp_min(padded).to(device)
+        how = pairs, effort, searched, families, covering
+        return _pack(_outcomes(model, chunk, threat, padded, *how))
 
     def one_round(chunks: list[slice]) -> list[Any]:
         """Each process takes one chunk, unless its result is stored."""

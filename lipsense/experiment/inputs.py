@@ -77,6 +77,8 @@ def reading_for(settings: Options, model: nn.Module | None) -> Reading:
         own=model is not None and not metadata.is_trained,
         features=agreed_order("features", settings.features, features),
         classes=agreed_order("classes", classes, stated),
+        attributes=getattr(settings, "attributes", ()),
+        new_classes=model is None and bool(settings.rules) and isinstance(settings, Settings),
         pixels=layout.pixels,
         label=asked.label or layout.label,
         size=asked.size or layout.size,

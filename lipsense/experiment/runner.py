@@ -16,8 +16,9 @@ from lipsense.certification import certify, default_certifier
 from lipsense.data import Dataset, load_dataset
 from lipsense.devices import choose_device
 from lipsense.errors import InputError
-from lipsense.experiment import checkpoints
+from lipsense.experiment import checkpoints, knowledge
 from lipsense.experiment.evaluation import Searches, evaluate
+from lipsense.experiment.fields import attribute_fields, set_fields
 from lipsense.experiment.folder import describe_run
 from lipsense.experiment.inputs import (
     choose_data,
@@ -27,10 +28,13 @@ from lipsense.experiment.inputs import (
 )
 from lipsense.experiment.results import Report, Results, file_stem
 from lipsense.experiment.settings import READING, Settings
+from lipsense.io.files import digest
 from lipsense.io.resuming import ResumeStore
 from lipsense.model import Classifier, check_range
 from lipsense.reasoning.decision import Reasoner
+from lipsense.reasoning.hierarchy import Hierarchy
 from lipsense.reporting import tables
+from lipsense.reporting.attributes import attribute_files
 from lipsense.reporting.classes import class_tables
 from lipsense.reporting.plots import radius_plots
 from lipsense.reporting.tables import show_budget
@@ -40,7 +44,17 @@ from lipsense.threat import Threat, checked_units
 from lipsense.training import trainer
 from lipsense.training.objective import Objective
 
-_REPORT = Report(tables.KEYS, tables.accuracies, lambda r: radius_plots(r) | class_tables(r))
+
+def _table(rows: list[tables.Row]) -> tables.Table:
+    families = {f"family_{flag}": (f"family {flag} %", 100, 2) for flag in tables.FLAGS}
+    return tables.accuracies(rows, tables.KEYS, **families)
+
+
+def _files(results: Results) -> dict[str, bytes]:
+    return radius_plots(results) | class_tables(results) | attribute_files(results.rows)
+
+
+_REPORT = Report(tables.KEYS, _table, _files)
 
 
 def _default_backend(norm: str, data: Dataset) -> str:
@@ -50,13 +64,21 @@ def _default_backend(norm: str, data: Dataset) -> str:
     return "interval-net" if len(data.train.shape) == 1 else "linf-dist"
 
 
-def _new_reasoner(settings: Settings, data: Dataset, device: torch.device) -> Reasoner:
-    # A user's architecture has an output for each class, and none for shipped attributes.
-    shipped = None if any(map(backends.is_architecture, settings.backend)) else data.rules
-    reasoner = reasoner_for(data.classes, shipped, settings.rules)
+def _new_reasoner(
+    settings: Settings, data: Dataset, device: torch.device
+) -> tuple[Reasoner, Dataset]:
+    """The reasoner, and the data with any classes that only the rules define."""
+    # A user's architecture has an output for each class or atom, and none for other attributes.
+    is_fixed = any(map(backends.is_architecture, settings.backend))
+    reasoner = reasoner_for(data.classes, None if is_fixed else data.rules, settings.rules)
+    if not is_fixed:
+        reasoner = knowledge.with_attribute_labels(reasoner, data)
+    reasoner = knowledge.with_columns(reasoner, data)
+    if not is_fixed:
+        reasoner, data = knowledge.with_defined_classes(reasoner, data)
     reasoner = reasoner.replace(decision=settings.decision or "marginal")
     Objective(reasoner, device, settings.learn_weights)  # refuses rules that it cannot train on
-    return reasoner
+    return reasoner, data
 
 
 def _checked_model(
@@ -67,7 +89,9 @@ def _checked_model(
     if settings.seconds or settings.regions or settings.learn_weights:
         raise InputError("--seconds, --regions and --learn-weights do not apply to a --checkpoint")
     example = data.test[data.test.spread_sample(32)].x
-    model = checkpoints.prepare(given, settings, example, data.domain, classes)
+    model = checkpoints.prepare(
+        given, settings, example, data.domain, classes, data.layout.features
+    )
     model.metadata = checkpoints.metadata_to_save(model, settings, data)
     return model
 
@@ -101,10 +125,13 @@ class Experiment:
         if isinstance(given, Classifier) and reading.budgets is None:  # count eps in its units
             layout = replace(data.layout, unit=metadata.layout.unit)
             data = replace(data, units=metadata.units, layout=layout)
+        if reading.classes and list(reading.classes[: len(data.classes)]) == data.classes:
+            data = replace(data, classes=list(reading.classes))  # rules may have defined more
         self.data, self.loaded = data, None
+        self.reasoner: Reasoner | None
         if given is None:
             names = settings.backend or [_default_backend(settings.norm, data)]
-            self.reasoner: Reasoner | None = _new_reasoner(settings, data, self.device)
+            self.reasoner, self.data = _new_reasoner(settings, data, self.device)
         else:
             self.loaded = _checked_model(given, settings, data, reading.classes).to(self.device)
             names = [str(self.loaded.metadata.backend or "checkpoint")]
@@ -120,6 +147,8 @@ class Experiment:
         for split in [self.test] if self.loaded else [self.data.train, self.test]:
             for x in split.chunks():
                 check_range(x, domain)
+                if self.reasoner and self.reasoner.ties:
+                    self.reasoner.ties.check(x)
         for name in self.settings.backend:
             self._check(name)
 
@@ -136,6 +165,10 @@ class Experiment:
         columns = self.data.layout.as_dict()
         columns.pop("training_samples", None)
         inputs: dict[str, Any] = {"units": self.data.units, "columns": columns}
+        if self.data.attributes:
+            labels = (split.attributes for split in (self.data.train, self.data.test))
+            parts = (each.tobytes() for each in labels if each is not None)
+            inputs["attribute labels"] = [self.data.attributes, digest(*parts)]
         if self.loaded:
             inputs["checkpoint"] = model_file.fingerprint(self.loaded)
         elif distributed.size() > 1:  # it decides how batches are split, and so the weights
@@ -189,13 +222,21 @@ class Experiment:
         self, model: Classifier, eps: float, fields: tables.Row, results: Results
     ) -> None:
         names = {} if self.test.names is None else {"sample": self.test.names}
-        seed = fields["seed"]
+        seed, hierarchy = fields["seed"], Hierarchy(model.reasoner, self.data.classes)
+        fields = fields | attribute_fields(model, self.test, self.data.attributes, seed)
         for variant, methods in self._variants(model):
             how = self.test, self.threat, eps, self._certifiers(model), methods, seed
             store = results.resume_store / file_stem(fields["backend"], eps, seed, *methods)
-            found = evaluate(variant, *how, resume_store=store, searches=self._searches)
+            found = evaluate(
+                variant,
+                *how,
+                resume_store=store,
+                searches=self._searches,
+                families=hierarchy.families,
+            )
             for outcome in found:
-                results.add(fields, outcome, self.index, self.test.y, **names)
+                shares, columns = set_fields(outcome, hierarchy)
+                results.add(fields | shares, outcome, self.index, self.test.y, **names, **columns)
 
     def _certifiers(self, model: Classifier) -> Sequence[str]:
         return self.settings.certifier or [default_certifier(model, self.settings.norm)]
@@ -251,7 +292,7 @@ def train(
     with distributed.joined(), torch.random.fork_rng():
         if not isinstance(data, Dataset):
             data = load_dataset(data, settings.data_dir, reading_for(settings, None))
-        elif unused := [name for name in READING if name in options]:
+        elif unused := [name for name in (*READING, "attributes") if name in options]:
             raise InputError(f"the data is loaded already, so give {unused[0]} to load_dataset")
         experiment = Experiment(settings, data, tests=False)
         return experiment.train(experiment.settings.backend[0], eps, seed, ResumeStore())

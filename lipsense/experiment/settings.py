@@ -52,3 +52,4 @@ class Settings(Options):
     decision: str | None = None
     learn_weights: bool = False
     classes: Sequence[str] = ()
+    attributes: Sequence[str] = ()

@@ -19,6 +19,10 @@ def _list_of(is_valid: Callable[[Any], bool]) -> Callable[[Any], bool]:
     return lambda values: isinstance(values, list | tuple) and all(map(is_valid, values))
 
 
+def _is_by_name(values: Any) -> bool:
+    return isinstance(values, Mapping) and all(map(_is_amount, values.values()))
+
+
 def checked(is_valid: Callable[[Any], bool]) -> Any:
     """An optional field whose value must pass this test."""
     return field(default=None, metadata={"is_valid": is_valid})
@@ -64,6 +68,7 @@ class DataLayout(_Record):
 
     features: Sequence[str] | None = checked(_list_of(is_text))  # a table's columns, in order
     label: str | None = checked(is_text)  # a table's column of classes
+    unused: Sequence[str] | None = checked(_list_of(is_text))  # its columns that were not read
     size: Sequence[int] | None = checked(_list_of(lambda side: type(side) is int and side > 0))
     mode: str | None = checked(is_text)  # Pillow's "L" or "RGB"
     pixels: bool | None = None  # whether the values are bytes divided by 255
@@ -98,6 +103,8 @@ class Metadata(Origin):
     units: Sequence[float] | None = checked(_list_of(_is_amount))  # feature i moves eps * units[i]
     certifier: str | None = checked(is_text)
     epochs: float | None = None
+    # Each attribute sensor's balanced accuracy, on training samples.
+    attribute_accuracy: Mapping[str, float] | None = checked(_is_by_name)
 
     def as_dict(self) -> dict[str, Any]:
         """A budget is always stored with its units, which are null for the data's own."""

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from lipsense.errors import InputError
 from lipsense.reasoning.bounding import Bounder, Pair
+from lipsense.reasoning.columns import Ties, find_ties
 from lipsense.reasoning.faults import faulty_margins, joint_readings, masked_margins
 from lipsense.reasoning.interface import MAX_MASKED_SENSORS, Interface
 from lipsense.reasoning.knowledge_base import KnowledgeBase
@@ -46,9 +47,20 @@ def class_atoms_in(kb: KnowledgeBase, classes: Sequence[str]) -> list[str]:
     return complete[0]
 
 
+def with_sensors(kb: KnowledgeBase, sensors: Sequence[str]) -> KnowledgeBase:
+    """The same rules and evidence, with logits for these atoms."""
+    if list(sensors) == kb.sensors:
+        return kb
+    return kb.parse(kb.text, sensors, evidence=kb.evidence, closed_world=kb.closed_world)
+
+
 class Reasoner:
     """Predicts the class with the largest marginal or, for the `decision` "world", the class of the
-    most probable world. An `interface` stands between the sensors and the rules."""
+    most probable world. An `interface` stands between the sensors and the rules.
+
+    `features` names a table's columns. The atoms that name one are `tied` to it, and join the
+    sensors if they are none yet.
+    """
 
     def __init__(
         self,
@@ -56,8 +68,15 @@ class Reasoner:
         class_atoms: Sequence[str],
         decision: str = "marginal",
         interface: Interface | None = None,
+        features: Sequence[str] = (),
     ) -> None:
         self._numbers = [kb.index(atom) for atom in class_atoms]
+        others = np.delete(np.array(kb.atoms, object), self._numbers).tolist()
+        self.features, self.tied = list(features), find_ties(others, features)
+        if self.tied and interface:
+            raise InputError("an interface would let sensors outvote the columns that rules name")
+        kb = with_sensors(kb, list(dict.fromkeys([*kb.sensors, *self.tied])))
+        self.ties = Ties(kb, self.tied, self.features) if self.tied else None
         if len(set(self._numbers)) < max(2, len(self._numbers)):
             raise InputError("each of at least two classes needs an atom of its own")
         if decision not in DECISIONS:
@@ -68,11 +87,13 @@ class Reasoner:
         self.decision, self.interface, self._max_product = decision, interface, decision == "world"
         self.worlds = [kb.tree.given(number, True) for number in self._numbers]
         settled = np.stack([kb.tree.settled(worlds) for worlds in self.worlds])
+        self.settled = settled  # [classes, atoms]: 1 if the class implies it, -1 its negation, or 0
         for atom, number, row in zip(self.class_atoms, self._numbers, settled, strict=True):
             if row[number] < 0:
                 raise InputError(f"the hard rules never allow {atom}")
         # Where each class settles every sensor, its score is linear: code . z + prior.
-        self.linear = bool(settled[:, kb.columns].all())
+        self._always_settled = torch.from_numpy(settled[:, kb.columns].all(0))
+        self.linear = bool(self._always_settled.all())
         self._codes = torch.from_numpy(settled[:, kb.columns] > 0).double()
         self._priors = self._totals(self._codes.new_zeros(1, len(kb.sensors)))[0]
         self._bounder = Bounder(kb.tree, kb.columns, self._max_product)
@@ -88,8 +109,14 @@ class Reasoner:
 
     def replace(self, **changes: Any) -> "Reasoner":
         """A copy with other constructor arguments."""
-        names = "kb", "class_atoms", "decision", "interface"
+        names = "kb", "class_atoms", "decision", "interface", "features"
         return Reasoner(**{name: getattr(self, name) for name in names} | changes)
+
+    @functools.cached_property
+    def outputs(self) -> int:
+        """How many logits a network must give: tied sensors at the end need none."""
+        learned = (place for place, atom in enumerate(self.kb.sensors, 1) if atom not in self.tied)
+        return max(learned, default=0)
 
     @functools.cached_property
     def class_sensors(self) -> list[int] | None:
@@ -148,7 +175,10 @@ class Reasoner:
                     "one unbounded logit can outvote all others, so certifying against faulty "
                     "sensors needs an Interface; see Classifier.with_interface"
                 )
-            margins = self._margins(bounds if self.linear else Box(*usable_box()), y, method)
+            if self.linear:
+                margins = self._margins(bounds, y, method)
+            else:
+                margins = self._partly_linear(bounds, usable_box(), y, method)
         else:
             lower, upper = map(self.interface.readings, usable_box())
             size, limit = size.new_tensor(self.interface.limit), self.interface.limit
@@ -196,6 +226,18 @@ class Reasoner:
             return bounds.lower(codes[y] - codes[others]) + priors[y] - priors[others]
         lower, upper = map(self.kb.spread, bounds.box())
         return self._bounder.lower_bounds(self._pairs(y), lower, upper, method)
+
+    def _partly_linear(
+        self, bounds: LogitBounds, box: list[Tensor], y: int, method: Method
+    ) -> Tensor:
+        """A sensor that every class settles adds a linear term to each score, which "exact" bounds
+        without the box."""
+        if method.name != "exact" or not self._always_settled.any():
+            return self._margins(Box(*box), y, method)
+        linear = self._always_settled.to(on := bounds.magnitude.device)
+        slopes = (self._codes[y] - self._codes[self._others(y)]).to(on) * linear
+        rest = Box(*(end.masked_fill(linear, 0) for end in box))
+        return bounds.lower(slopes) + self._margins(rest, y, method)
 
     @functools.cached_property
     def _outcomes(self) -> tuple[Tensor, Tensor]:

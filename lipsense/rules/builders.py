@@ -19,7 +19,8 @@ def _constant(name: object) -> str:
     return spelled(text)
 
 
-def _declared(kind: str, names: Iterable[object], predicate: str) -> str:
+def declared(kind: str, names: Iterable[object], predicate: str) -> str:
+    """A type with these constants, and a predicate on it."""
     if isinstance(names, str):
         raise InputError(f"expected a list of names, not the text {names!r}")
     return f"{kind} = {{{', '.join(map(_constant, names))}}}\n{predicate}\n"
@@ -35,7 +36,7 @@ def _means(atom: str, members: Sequence[str], weight: float | None) -> str:
 
 def one_of(classes: Iterable[object]) -> str:
     """Exactly one `Class(c)` is true."""
-    return _declared("label", classes, "Class(label!)")
+    return declared("label", classes, "Class(label!)")
 
 
 def class_attributes(table: Mapping[Any, Iterable[object]], weight: float | None = None) -> str:
@@ -50,8 +51,8 @@ def class_attributes(table: Mapping[Any, Iterable[object]], weight: float | None
         for attribute in attributes:
             holders.setdefault(attribute, []).append(f"Class({_constant(label)})")
     links = (_means(f"Has({_constant(a)})", members, weight) for a, members in holders.items())
-    declared = _declared("trait", holders, "Has(trait)") if holders else ""
-    return one_of(table) + declared + "".join(links)
+    traits = declared("trait", holders, "Has(trait)") if holders else ""
+    return one_of(table) + traits + "".join(links)
 
 
 def hierarchy(children: Mapping[Any, Sequence[object]], weight: float | None = None) -> str:
@@ -69,7 +70,7 @@ def hierarchy(children: Mapping[Any, Sequence[object]], weight: float | None = N
         return f"{'Kind' if name in children else 'Class'}({_constant(name)})"
 
     links = (_means(atom(g), list(map(atom, names)), weight) for g, names in children.items())
-    return one_of(leaves) + _declared("group", children, "Kind(group)") + "".join(links)
+    return one_of(leaves) + declared("group", children, "Kind(group)") + "".join(links)
 
 
 def table_factor(variables: Sequence[str | Sequence[str]], values: Any) -> str:
@@ -106,7 +107,7 @@ def table_factor(variables: Sequence[str | Sequence[str]], values: Any) -> str:
 
 def symbols(length: int, values: Iterable[object] = range(10)) -> str:
     """A string: at each place from 0, exactly one `Symbol(place, value)` is true."""
-    return _declared("value", values, _declared("place", range(length), "Symbol(place, value!)"))
+    return declared("value", values, declared("place", range(length), "Symbol(place, value!)"))
 
 
 def luhn_term(digit: Any, place: int, length: int) -> Any:

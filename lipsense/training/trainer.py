@@ -3,24 +3,29 @@
 import functools
 import math
 import time
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from lipsense.backends import Backend, Task
-from lipsense.data import Dataset
+from lipsense.data import Dataset, Split
+from lipsense.devices import device_of
 from lipsense.io.metadata import Metadata
 from lipsense.io.resuming import ResumeStore
-from lipsense.layers import Affine
+from lipsense.layers import Affine, LinfDistance
 from lipsense.model import Classifier
+from lipsense.reasoning.attributes import Attributes
 from lipsense.reasoning.decision import Reasoner
 from lipsense.training.distortion import distort
 from lipsense.training.loop import optimise
 from lipsense.training.objective import Objective
 
 _STATISTICS_SAMPLES = 4000
-_WEIGHTS_RATE = 0.02  # for the weights of rules
+_CHECKED_SAMPLES = 1000  # on which the attribute sensors are measured
+_WEIGHTS_RATE = 0.02  # for the weights of rules, and the attributes' biases
 _MOST_EPOCHS = 300  # at the quick preset; a small table would only be learned by heart
 _ENOUGH_SPREAD = 10  # budgets; a feature that spreads this far gains little from spreading further
 
@@ -50,22 +55,28 @@ class _Preprocessing:
 
 
 def task_for(data: Dataset, reasoner: Reasoner, norm: str, eps: float, preset: str) -> Task:
-    inputs, sensors = _Preprocessing(data, eps), len(reasoner.kb.sensors)
+    inputs, sensors = _Preprocessing(data, eps), reasoner.outputs
     std, mean = torch.std_mean(inputs.scaling(data.train.for_statistics()))
     shape, domain = data.train.shape, inputs.domain
     return Task(shape, sensors, norm, eps, preset, domain, mean.item(), std.item() or 1.0)
 
 
-def assemble(backend: Backend, data: Dataset, reasoner: Reasoner, samples: int) -> Classifier:
-    """A `Classifier` from the backend's current weights, frozen, and the reasoner."""
+def assemble(
+    backend: Backend, data: Dataset, reasoner: Reasoner, samples: int, bias: Tensor | None = None
+) -> Classifier:
+    """A `Classifier` from the backend's current weights, frozen, and the reasoner.
+
+    `bias` is added to the backend's logits.
+    """
     task, device = backend.task, next(backend.parameters()).device
     inputs, samples = (
         _Preprocessing(data, task.eps),
         min(samples, (1 << 26) // math.prod(data.train.shape)),
     )
     x = inputs(data.train[torch.randperm(len(data.train))[:samples]].x.to(device))
+    last = [] if bias is None else [Affine(1.0, bias)]
     return Classifier(
-        nn.Sequential(inputs.scaling, backend.eval().finish(x)),
+        nn.Sequential(inputs.scaling, backend.eval().finish(x), *last),
         reasoner,
         input_shape=task.input_shape,
         domain=data.domain,
@@ -86,6 +97,29 @@ def _balanced_epoch(y: Tensor) -> Tensor:
     """One epoch's rows. A class that is n times rarer than the largest repeats sqrt(n) times."""
     counts = y.bincount().double()
     return torch.arange(len(y)).repeat_interleave((counts.max() / counts[y]).sqrt().round().long())
+
+
+@torch.no_grad()
+def attribute_accuracies(
+    model: Classifier, split: Split, labelled: Sequence[str]
+) -> dict[str, dict[str, Any]]:
+    """`Attributes.accuracies` on these samples, whose attribute labels are named `labelled`."""
+    if not model.attribute_sensors():
+        return {}
+    assert model.reasoner is not None
+    attributes, device = Attributes(model.reasoner, labelled), device_of(model)
+    logits = torch.cat([model.logits(x.to(device)).cpu() for x in split.chunks()])
+    return attributes.accuracies(logits, attributes.values(split.y.cpu(), split.attributes))
+
+
+def _balanced_accuracy(
+    model: Classifier, split: Split, labelled: Sequence[str]
+) -> dict[str, float]:
+    """The balanced accuracy of each attribute that is true of some samples, and false of others."""
+    found = attribute_accuracies(
+        model, split.subset(split.spread_sample(_CHECKED_SAMPLES)), labelled
+    )
+    return {atom: share for atom, each in found.items() if (share := each["balanced"]) is not None}
 
 
 def train(
@@ -110,16 +144,17 @@ def train(
         recipe = replace(
             recipe, samples=min(recipe.samples, _MOST_EPOCHS * max(len(data.train), 128))
         )
-    split, objective = (
-        data.train.to_unless_on_disk(device),
-        Objective(reasoner, device, learn_weights),
-    )
+    # A distance layer centres its outputs, and an attribute that is rare needs another threshold.
+    centred = isinstance([None, *backend.network.children()][-1], LinfDistance)
+    objective = Objective(reasoner, device, learn_weights, data.attributes, with_bias=centred)
+    split = data.train.to_unless_on_disk(device)
     inputs = _Preprocessing(data, backend.task.eps, recipe.distortion)
     epoch = _balanced_epoch(data.train.y.cpu())
 
     def loss_on(rows: Tensor, progress: float) -> Tensor:
         batch = split[epoch[rows]].to(device)
-        return backend.loss(inputs(batch.x), functools.partial(objective, batch.y), progress)
+        goal_at = functools.partial(objective, batch.y, x=batch.x, attributes=batch.attributes)
+        return backend.loss(inputs(batch.x), goal_at, progress)
 
     groups = [(backend, 1.0), (objective, _WEIGHTS_RATE / recipe.learning_rate)]
     done = optimise(
@@ -128,7 +163,9 @@ def train(
     start = time.perf_counter() - done.seconds
     if objective.weights is not None:
         reasoner = reasoner.replace(kb=reasoner.kb.with_weights(objective.weights.detach()))
-    model = assemble(backend, data, reasoner, _STATISTICS_SAMPLES)
+    model = assemble(backend, data, reasoner, _STATISTICS_SAMPLES, objective.bias)
+    if accuracy := _balanced_accuracy(model, data.train, data.attributes):
+        model.metadata = replace(model.metadata, attribute_accuracy=accuracy)
     epochs, seconds = done.seen / len(split), time.perf_counter() - start
     model.metadata = replace(model.metadata, epochs=epochs, train_seconds=seconds)
     return model
