@@ -4,6 +4,7 @@ import decimal
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -127,11 +128,12 @@ def predictions(settings: Settings, inputs: Sequence[str]) -> Iterator[list[Row]
     features = _column_order({source: layout for source, (_, layout) in sources.items()})
     models: dict[object, Classifier] = {}  # the user's module is traced for each shape and domain
 
-    def model_for(split: Split, pixels: bool) -> Classifier:
+    def model_for(split: Split, layout: DataLayout) -> Classifier:
+        pixels = bool(layout.pixels)
         key = None if isinstance(given, Classifier) else (split.shape, pixels)
         if key not in models:
             domain = settings.domain or ((0, 1) if pixels else None)
-            known = domain, reading.classes, features
+            known = domain, reading.classes, replace(layout, features=features)
             model = checkpoints.prepare(given, settings, split[:32].x, *known)  # type: ignore[arg-type]
             models[key] = model.to(device)
         return models[key]
@@ -141,7 +143,7 @@ def predictions(settings: Settings, inputs: Sequence[str]) -> Iterator[list[Row]
         splits, layout = sources[source]
         for split in splits:
             try:
-                model = model_for(split, bool(layout.pixels))
+                model = model_for(split, layout)
                 for x in split.chunks():
                     model.check_inputs(x)
             except InputError as error:

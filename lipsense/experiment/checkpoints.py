@@ -12,10 +12,11 @@ from lipsense.errors import InputError, listing
 from lipsense.experiment.inputs import count_scores
 from lipsense.experiment.settings import Options, Settings
 from lipsense.io.files import read_text
-from lipsense.io.metadata import Metadata, Origin
+from lipsense.io.metadata import DataLayout, Metadata, Origin
 from lipsense.io.plugins import is_reference, user_module
 from lipsense.model import Classifier, as_classifier
 from lipsense.network.conversion import convert
+from lipsense.reasoning.columns import refuse_untied
 from lipsense.reasoning.decision import Reasoner
 from lipsense.reasoning.knowledge_base import KnowledgeBase
 from lipsense.storage import model_file
@@ -76,21 +77,26 @@ def prepare(
     x: Tensor,
     domain: Domain,
     classes: Sequence[str] | None,
-    features: Sequence[str] | None = None,
+    source: DataLayout | None = None,
 ) -> Classifier:
     """A checkpoint as a `Classifier`, under the rules and the decision that the settings give.
 
-    `features` are the headings of the table that x comes from.
+    `source` is the layout of the file that x comes from, whose columns the rules may name.
     """
     if not isinstance(model, Classifier):
         model = _wrap_module(settings, model, x, domain, classes)
     model.classes = model.classes or list(classes or ()) or None
-    if features and not (layout := model.metadata.layout).features:
-        model.metadata = replace(model.metadata, layout=replace(layout, features=features))
+    source, layout = source or DataLayout(), model.metadata.layout
+    if source.features and not layout.features:
+        model.metadata = replace(model.metadata, layout=replace(layout, features=source.features))
     if settings.rules:
         if not model.classes:
             raise InputError("--rules needs a model that names its classes")
         model = model.with_rules(read_text(settings.rules), model.classes, str(settings.rules))
+        ruled = model.reasoner
+        assert ruled is not None
+        known = {*ruled.kb.sensors, *ruled.class_atoms}
+        refuse_untied([a for a in ruled.kb.atoms if a not in known], (), source.unused or ())
     if settings.decision and model.reasoner:
         model.reasoner = model.reasoner.replace(decision=settings.decision)
     return model

@@ -89,9 +89,7 @@ def _checked_model(
     if settings.seconds or settings.regions or settings.learn_weights:
         raise InputError("--seconds, --regions and --learn-weights do not apply to a --checkpoint")
     example = data.test[data.test.spread_sample(32)].x
-    model = checkpoints.prepare(
-        given, settings, example, data.domain, classes, data.layout.features
-    )
+    model = checkpoints.prepare(given, settings, example, data.domain, classes, data.layout)
     model.metadata = checkpoints.metadata_to_save(model, settings, data)
     return model
 

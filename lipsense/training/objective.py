@@ -15,6 +15,7 @@ from lipsense.specification import Goal
 _MOST_RIVALS = 32  # the closest ones
 _MOST_ATTRIBUTES = 128  # the same
 _ATTRIBUTE_SCALE = 2.0  # a logit z is the margin between the scores z and -z
+_BIAS_SCALE = 5.0  # a bias shares the small learning rate of the rules' weights
 _SATISFIED = 1e4  # a margin that no longer pulls
 
 
@@ -53,7 +54,11 @@ class Objective(nn.Module):
         attributes.implied, self.signs = attributes.implied.to(device), identity[attributes.sensors]
         self.is_supervised = bool(attributes.labels or attributes.implied.any())
         shifts = with_bias and self.is_supervised
-        self.bias = nn.Parameter(torch.zeros_like(identity[0])) if shifts else None
+        self.shift = nn.Parameter(torch.zeros_like(identity[0])) if shifts else None
+
+    @property
+    def bias(self) -> Tensor | None:
+        return None if self.shift is None else _BIAS_SCALE * self.shift
 
     def forward(
         self,
@@ -63,7 +68,8 @@ class Objective(nn.Module):
         attributes: np.ndarray | None = None,
     ) -> Goal:
         """Rules that name columns need the raw inputs x. `attributes` are the samples' labels."""
-        logits = logits if self.bias is None else logits + self.bias
+        bias = self.bias
+        logits = logits if bias is None else logits + bias
         slopes, offsets = self._scores(logits, x)
         rows, rivals = torch.arange(len(labels), device=labels.device), self.rivals[labels]
         if rivals.shape[1] > _MOST_RIVALS:  # a margin for every rival would take classes^2 memory
@@ -86,8 +92,8 @@ class Objective(nn.Module):
             known, true = values.abs() @ self.signs, values.clamp_min(0) @ self.signs
             truth = truth * (1 - known) + true
         matrix, offset = (torch.cat(parts, 1) for parts in zip(*views, strict=True))
-        if self.bias is not None:
-            offset = offset + matrix @ self.bias
+        if bias is not None:
+            offset = offset + matrix @ bias
         return Goal(matrix, offset, truth, rivals.shape[1])
 
     def _scores(self, logits: Tensor, x: Tensor | None) -> tuple[Tensor, Tensor]:

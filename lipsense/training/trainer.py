@@ -16,7 +16,9 @@ from lipsense.devices import device_of
 from lipsense.io.metadata import Metadata
 from lipsense.io.resuming import ResumeStore
 from lipsense.layers import Affine, LinfDistance
+from lipsense.layers.linear import filled
 from lipsense.model import Classifier
+from lipsense.network import freeze
 from lipsense.reasoning.attributes import Attributes
 from lipsense.reasoning.decision import Reasoner
 from lipsense.training.distortion import distort
@@ -61,6 +63,16 @@ def task_for(data: Dataset, reasoner: Reasoner, norm: str, eps: float, preset: s
     return Task(shape, sensors, norm, eps, preset, domain, mean.item(), std.item() or 1.0)
 
 
+def _shifted(network: nn.Module, bias: Tensor) -> nn.Sequential:
+    """A last dense layer takes the bias in, since certifiers bound margins through that layer."""
+    *body, last = freeze(network)
+    if not isinstance(last, nn.Linear):
+        return nn.Sequential(*body, last, Affine(1.0, bias))
+    layer = nn.Linear(last.in_features, last.out_features, device="meta")
+    total = bias if last.bias is None else last.bias + bias
+    return nn.Sequential(*body, filled(layer, last.weight, total))
+
+
 def assemble(
     backend: Backend, data: Dataset, reasoner: Reasoner, samples: int, bias: Tensor | None = None
 ) -> Classifier:
@@ -74,9 +86,9 @@ def assemble(
         min(samples, (1 << 26) // math.prod(data.train.shape)),
     )
     x = inputs(data.train[torch.randperm(len(data.train))[:samples]].x.to(device))
-    last = [] if bias is None else [Affine(1.0, bias)]
+    network = backend.eval().finish(x)
     return Classifier(
-        nn.Sequential(inputs.scaling, backend.eval().finish(x), *last),
+        nn.Sequential(inputs.scaling, network if bias is None else _shifted(network, bias)),
         reasoner,
         input_shape=task.input_shape,
         domain=data.domain,
@@ -145,7 +157,8 @@ def train(
             recipe, samples=min(recipe.samples, _MOST_EPOCHS * max(len(data.train), 128))
         )
     # A distance layer centres its outputs, and an attribute that is rare needs another threshold.
-    centred = isinstance([None, *backend.network.children()][-1], LinfDistance)
+    *_, last = None, *backend.network.children()
+    centred = isinstance(last, LinfDistance) and last.out_features == backend.task.sensors
     objective = Objective(reasoner, device, learn_weights, data.attributes, with_bias=centred)
     split = data.train.to_unless_on_disk(device)
     inputs = _Preprocessing(data, backend.task.eps, recipe.distortion)

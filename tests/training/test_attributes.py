@@ -17,6 +17,8 @@ from lipsense.reasoning.attributes import Attributes
 
 CHECKPOINTS = Path(__file__).parents[2] / "experiments/checkpoints"
 ANIMALS = {"Cat": [], "Horse": ["Hooves"], "Tiger": ["Stripes"], "Zebra": ["Hooves", "Stripes"]}
+ZOO = {"Wasp": ["Stripes"], "Bongo": ["Hooves", "Stripes", "Horns"], "Cow": ["Hooves", "Horns"]}
+ZOO |= {"Snail": ["Stripes", "Horns"], "Rhino": ["Horns"]} | ANIMALS
 
 
 @pytest.fixture(autouse=True)
@@ -74,7 +76,7 @@ def test_images_take_theirs_from_a_table():
 
 
 def test_what_a_class_implies():
-    text = rules.one_of("AB") + "c = {X, Y, Z}\nColour(c!)\nFur\nWet\n"
+    text = rules.one_of(["A", "B"]) + "c = {X, Y, Z}\nColour(c!)\nFur\nWet\n"
     kb = KnowledgeBase.parse(text + "Class(A) => Fur.\n2 Wet <=> Class(B)")
     attributes = Attributes(Reasoner.for_classes(kb, "AB"), ["fur"])
     assert attributes.atoms == ["Colour(X)", "Colour(Y)", "Colour(Z)", "Fur", "Wet"]
@@ -106,16 +108,20 @@ def test_sensors_learn_labels_that_the_class_does_not_give(capsys):
 
 def animals(kinds, count):
     y = np.resize(kinds, count)
-    traits = np.array([[t in ANIMALS[name] for t in ("Hooves", "Stripes")] for name in y])
+    traits = np.array([[t in ZOO[name] for t in ("Hooves", "Stripes", "Horns")] for name in y])
     return traits + 0.12 * np.random.default_rng(count).normal(size=traits.shape), y
 
 
-@pytest.mark.parametrize("tested", [3, 4], ids=["in the rules alone", "in the test set"])
+@pytest.mark.parametrize("tested", [8, 9], ids=["in the rules alone", "in the test set"])
 def test_a_class_without_samples(capsys, tested):
-    parts = *animals(list(ANIMALS)[:3], 300), *animals(list(ANIMALS)[:tested], 60)
+    parts = *animals(list(ZOO)[:8], 300), *animals(list(ZOO)[:tested], 60)
     np.savez("d.npz", **dict(zip(["x_train", "y_train", "x_test", "y_test"], parts, strict=True)))
-    Path("r.mln").write_text(rules.class_attributes(ANIMALS))
+    Path("r.mln").write_text(rules.class_attributes(ZOO))
     model = lipsense.train("d.npz", rules="r.mln", eps=0.05, epochs=50)
+    assert [atom for atom in model.reasoner.kb.sensors if "Class" in atom] == [
+        "Class(Wasp)",  # its attributes are a tiger's
+        "Class(Tiger)",
+    ]
     lipsense.save(model, "m")
     np.save("zebras.npy", animals(["Zebra"], 40)[0])
     lines = predicted(capsys, "m", "zebras.npy")

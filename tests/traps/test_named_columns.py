@@ -141,7 +141,7 @@ def test_what_cannot_be_tied_is_refused():
         loans_model().with_interface(lipsense.Interface())
     with pytest.raises(InputError, match="outweigh a column"):
         tied_model(RULES + "1e8 Wet")
-    with pytest.raises(InputError, match=r"Is_Minor \^ Above.*hard rules forbid"):
+    with pytest.raises(InputError, match=r"Above.*\^ Is_Minor, which the hard rules forbid"):
         x = torch.tensor([[0.0, 1, 2, 2]]).double()
         lipsense.certify(tied_model(RULES + "Is_Minor => !Above(Age, 1)."), x)
 
