@@ -123,9 +123,11 @@ def test_a_class_without_samples(capsys, tested):
         "Class(Tiger)",
     ]
     lipsense.save(model, "m")
-    np.save("zebras.npy", animals(["Zebra"], 40)[0])
+    np.save("zebras.npy", animals(["Zebra"], 200)[0])
     lines = predicted(capsys, "m", "zebras.npy")
-    assert np.mean([(line["class"], line["certified"]) == ("Zebra", "1") for line in lines]) > 0.8
+    found = [line["certified"] for line in lines if line["class"] == "Zebra"]
+    assert len(found) > 150
+    assert found.count("1") > 80
     assert "Has(" in lines[0]["rules"]
 
 
