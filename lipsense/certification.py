@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from lipsense import bounds
+from lipsense.bounds.base import Certifier
 from lipsense.bounds.search import holds, largest_radius
 from lipsense.errors import InputError
 from lipsense.layers import Regions, Smoothed
@@ -16,7 +17,9 @@ from lipsense.model import ABSTAIN, Classifier, as_classifier, best_class, by_cl
 from lipsense.network import freeze, propagate, run
 from lipsense.network.frozen import copy_of, gains_along
 from lipsense.network.snapshot import Snapshot
+from lipsense.reasoning.columns import Ties
 from lipsense.reasoning.odds import Method
+from lipsense.specification import LogitBounds
 from lipsense.threat import MAX_BUDGET, GivenUnits, Threat, check_budget
 
 _LEADERS = 3  # a class with a lower score seldom stays ahead of one that these do not
@@ -94,6 +97,25 @@ def check_logits(model: Classifier, example: Tensor) -> None:
         )
 
 
+class _WithTies(Certifier):
+    """A certifier of the network, extended to the sensors that read a table's columns."""
+
+    def __init__(self, learned: Certifier, ties: Ties, example: Tensor) -> None:
+        self.learned, self.ties = learned, ties
+        self.batch_size, self.search_steps = learned.batch_size, learned.search_steps
+        super().__init__(learned.network, example, learned.threat, learned.precision)
+
+    def set_up(self, example: Tensor) -> None:
+        self.width = example.shape[1]
+
+    def prepare(self, x: Tensor, logits: Tensor) -> Tensor:
+        return torch.cat([x, self.learned.prepare(x, logits)], 1)
+
+    def bounds(self, prepared: Tensor, eps: Tensor) -> LogitBounds:
+        x, rest = prepared[:, : self.width], prepared[:, self.width :].contiguous()
+        return self.ties.bounds(self.learned.bounds(rest, eps), *self.threat.box(x, eps))
+
+
 class ModelCertifier:
     """The checks and constants of a model that does not change while they are in use."""
 
@@ -126,6 +148,8 @@ class ModelCertifier:
             bounds.create(name, model.network, example, threat, model.precision)
             for name in self.name.split("+")
         ]
+        if ties := model.ties:
+            self.stages = [_WithTies(stage, ties, example) for stage in self.stages]
         reasoner = model.reasoner
         self.method = (asked or Method(reasoner.best_method, branches)) if reasoner else None
 
@@ -174,7 +198,7 @@ class PreparedBatch:
     """One batch after its forward pass, ready to bound its margins at any budget."""
 
     def __init__(self, certifier: ModelCertifier, x: Tensor) -> None:
-        self.certifier, self.x, outputs = certifier, x, certifier.model.outputs(x)
+        self.certifier, outputs = certifier, certifier.model.outputs(x)
         self.stages = [(stage, stage.prepare(x, outputs)) for stage in certifier.stages]
         logits = certifier.model.with_columns(outputs, x)
         self.scores = certifier.model.decide(logits)
@@ -194,8 +218,6 @@ class PreparedBatch:
                 wanted = wanted.masked_fill(holds(found), ABSTAIN)
             for y, part in by_class(wanted, stage.batch_size):
                 reach = stage.bounds(prepared[rows[part]], eps[part])
-                if ties := owner.model.ties:
-                    reach = ties.bounds(reach, *owner.threat.box(self.x[rows[part]], eps[part]))
                 margins = owner.model.margins(reach, y, owner.method, owner.threat.faults)
                 found[part] = found[part].fmax(margins) if index else margins
         return found

@@ -87,7 +87,7 @@ class _WithColumns(LogitBounds):
     def __init__(self, learned: LogitBounds, tied: Box, ties: "Ties") -> None:
         self.learned, self.tied, self.places = learned, tied, ties.sensors
         self.sensors = len(ties.kb.sensors)
-        # Where the model could abstain, an infinite magnitude leaves nothing certified.
+        # Where the model could abstain, an infinite magnitude leaves nothing bounded.
         self.magnitude = tied.magnitude.where(learned.magnitude <= ties.largest_logit, torch.inf)
 
     def lower(self, matrix: Tensor) -> Tensor:
@@ -95,7 +95,8 @@ class _WithColumns(LogitBounds):
         rest[:, self.places] = 0
         parts = self.learned.lower(rest[:, : self.learned.sensors])
         tied = self.tied.lower(matrix[:, self.places])
-        return parts + tied - (parts.abs() + tied.abs()) * ROUNDOFF
+        total = parts + tied - (parts.abs() + tied.abs()) * ROUNDOFF
+        return total.where(self.magnitude.isfinite()[:, None], torch.nan)
 
 
 class Ties:

@@ -89,6 +89,16 @@ def test_certificates_hold_where_a_column_can_flip(norm, method, decision):
         assert certified > 50 or eps > 0.5
 
 
+def test_crown_and_float32_rows(lirpa):
+    model, x = tied_model(), rows(40).float()
+    found = lipsense.possible_classes(model, x, eps=0.2, certifier="interval+crown").possible
+    assert torch.equal(
+        found, lipsense.possible_classes(model, x, eps=0.2, certifier="crown").possible
+    )
+    assert not lipsense.pgd(model, x, found, eps=0.2, restarts=2, steps=10)[1].any()
+    assert (found.sum(1) == 1).sum() > 10
+
+
 def test_that_check_fails_if_the_columns_are_taken_as_fixed(monkeypatch):
     def fixed(self, learned, lower, upper):
         return moving(self, learned, (lower + upper) / 2, (lower + upper) / 2)
