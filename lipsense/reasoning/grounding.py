@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from lark import Token
 
 from lipsense.errors import InputError
+from lipsense.reasoning.arithmetic import RELATIONS, evaluate, is_integer
 from lipsense.reasoning.formula import (
     Formula,
     Ground,
@@ -19,10 +20,22 @@ from lipsense.reasoning.formula import (
     negated,
 )
 from lipsense.reasoning.signature import Signature
-from lipsense.reasoning.syntax import Node, Source, is_variable, spelled, subtrees, terms, unquoted
+from lipsense.reasoning.syntax import (
+    Node,
+    Source,
+    Term,
+    is_variable,
+    operands,
+    spelled,
+    subtrees,
+    terms,
+    unquoted,
+)
 
 MAX_LITERALS = 2_000_000
-Names = dict[str, str]  # by variable: its type, or its constant
+UNDEFINED = -1  # stands for an atom or comparison whose term has no value in its domain
+Names = dict[str, str]  # by variable: its constant
+Types = dict[str, frozenset[str]]  # by variable: the types of the arguments that it fills
 
 
 def _binder(node: Node) -> tuple[str, list[str]]:
@@ -39,10 +52,11 @@ class _Template:
         self.body, outermost = statement.children[-1], list[str]()
         while self.body.data == "quantified" and _binder(self.body)[0] == "and":
             self.body, outermost = self.body.children[1], outermost + _binder(self.body)[1]
-        self._bound: dict[int, Names] = {}
-        self.free = dict.fromkeys(outermost, "") | self._types(self.body)
-        if untyped := [name for name, kind in self.free.items() if not kind]:
-            raise self.error(f"the variable {untyped[0]} is in no atom")
+        self._bound: dict[int, Types] = {}
+        self._numeric: set[int] = set()  # the comparisons of integers
+        self.free = dict.fromkeys(outermost, frozenset[str]()) | self._types(self.body)
+        if untyped := [name for name, kinds in self.free.items() if not kinds]:
+            raise self.error(f"the variable {untyped[0]} is in no atom as an argument of its own")
         if both := [name for names in self._bound.values() for name in names if name in self.free]:
             raise self.error(
                 f"{both[0]} is used both inside and outside its quantifier; rename one, or "
@@ -55,63 +69,116 @@ class _Template:
 
     def groundings(self, known: dict[int, bool]) -> Iterator[tuple[Names, Ground]]:
         for names in self._choices(self.free):
-            yield names, self._ground(self.body, names, known)
+            part = self._ground(self.body, names, known)
+            if part == UNDEFINED or (isinstance(part, Formula) and UNDEFINED in part.atoms):
+                where = ", ".join(f"{name} = {constant}" for name, constant in names.items())
+                raise self.error(
+                    f"a term is outside its domain, or has no value, at {where}; widen the "
+                    "domain, or rule that case out with a comparison"
+                )
+            yield names, part
 
-    def _types(self, node: Node) -> Names:
-        """The free variables. One that is only compared has the type ""."""
-        if node.data == "equality":
-            return {str(term): "" for term in node.children[::2] if is_variable(term)}
-        if node.data == "atom":
-            typed = self.signature.typed(self.source, node)
-            pairs = [(str(term), kind) for kind, term in typed if is_variable(term)]
+    def _types(self, node: Node) -> Types:
+        """The free variables. One that is only compared or computed with has no type."""
+        pairs: list[tuple[str, frozenset[str]]] = []
+        if node.data in ("atom", "comparison"):
+            tokens = (token for term in terms(node) for token in operands(term))
+            pairs = [(str(token), frozenset()) for token in tokens if is_variable(token)]
         else:
             pairs = [pair for child in subtrees(node) for pair in self._types(child).items()]
-        types: Names = {}
-        for name, kind in pairs:
-            if name in self.signature.domains.get(kind, ()):
+        if node.data == "atom":
+            typed = self.signature.typed(self.source, node)
+            pairs += [(str(term), frozenset([kind])) for kind, term in typed if is_variable(term)]
+        types: Types = {}
+        for name, kinds in pairs:
+            if any(name in self.signature.domains[kind] for kind in kinds):
                 raise self.error(
                     f'{name} could be a variable or a constant; write "{name}" for the constant'
                 )
-            types[name] = types.get(name) or kind
-            if kind not in ("", types[name]):
-                raise self.error(f"the variable {name} is both a {types[name]} and a {kind}")
+            types[name] = kinds = types.get(name, kinds) | kinds
+            if len(kinds) > 1 and not kinds <= self.signature.integers.keys():
+                raise self.error(f"the variable {name} is both a {min(kinds)} and a {max(kinds)}")
         if node.data == "quantified":
-            bound = {name: types.pop(name, "") for name in dict.fromkeys(_binder(node)[1])}
-            if unused := [name for name, kind in bound.items() if not kind]:
+            bound = {name: types.pop(name, frozenset()) for name in dict.fromkeys(_binder(node)[1])}
+            if unused := [name for name, kinds in bound.items() if not kinds]:
                 raise self.error(f"{unused[0]} is not a variable of an atom in its quantifier")
             self._bound[id(node)] = bound
         return types
 
-    def _size(self, node: Node, types: Names) -> int:
-        if node.data == "equality":
-            kinds = {types[term] for term in node.children[::2] if is_variable(term)}
-            if len(kinds) != 1:
-                raise self.error("an equality needs a variable, and sides of one type")
-            for term in (term for term in node.children[::2] if not is_variable(term)):
-                if any(unquoted(term) not in self.signature.domains[kind] for kind in kinds):
-                    raise self.error(f"{unquoted(term)} is not in the domain {min(kinds)}")
-        if node.data in ("atom", "equality"):
-            return 1
-        bound = self._bound.get(id(node), {})
-        return self._count(bound) * sum(self._size(part, types | bound) for part in subtrees(node))
+    def _size(self, node: Node, types: Types) -> int:
+        """The literals in one grounding. This also checks the terms."""
+        if node.data == "comparison":
+            self._check_comparison(node, types)
+        elif node.data == "atom":
+            for kind, term in self.signature.typed(self.source, node):
+                if isinstance(term, Node):
+                    self._check_integers(operands(term), types)
+                    if kind not in self.signature.integers:
+                        raise self.error(f"arithmetic gives an integer, which a {kind} is not")
+        else:
+            bound = self._bound.get(id(node), {})
+            parts = subtrees(node)
+            return self._count(bound) * sum(self._size(part, types | bound) for part in parts)
+        return 1
 
-    def _count(self, types: Names) -> int:
-        return math.prod(len(self.signature.domains[kind]) for kind in types.values())
+    def _check_comparison(self, node: Node, types: Types) -> None:
+        tokens = [token for term in terms(node) for token in operands(term)]
+        kinds = {kind for token in tokens if is_variable(token) for kind in types[token]}
+        ordered = node.children[1].type == "ORDER"
+        if ordered or subtrees(node) or (kinds and kinds <= self.signature.integers.keys()):
+            self._check_integers(tokens, types)
+            self._numeric.add(id(node))
+        elif len(kinds) != 1:
+            raise self.error("an equality needs a variable, and sides of one type")
+        else:
+            for token in (token for token in tokens if not is_variable(token)):
+                if unquoted(token) not in self.signature.domains[min(kinds)]:
+                    raise self.error(f"{unquoted(token)} is not in the domain {min(kinds)}")
 
-    def _choices(self, types: Names) -> Iterator[Names]:
-        for constants in itertools.product(*(self.signature.domains[k] for k in types.values())):
+    def _check_integers(self, tokens: list[Token], types: Types) -> None:
+        integers = self.signature.integers.keys()
+        for token in tokens:
+            if not (
+                types[token] <= integers if is_variable(token) else is_integer(unquoted(token))
+            ):
+                raise self.error(f"{token} is not an integer, which arithmetic and order need")
+
+    def _domain(self, kinds: frozenset[str]) -> list[str]:
+        """A variable of several integer types takes the values that they share."""
+        first, *others = (self.signature.domains[kind] for kind in sorted(kinds))
+        if not (shared := [c for c in first if all(c in other for other in others)]):
+            raise self.error(f"a variable is both a {min(kinds)} and a {max(kinds)}")
+        return shared
+
+    def _count(self, types: Types) -> int:
+        return math.prod(len(self._domain(kinds)) for kinds in types.values())
+
+    def _choices(self, types: Types) -> Iterator[Names]:
+        for constants in itertools.product(*map(self._domain, types.values())):
             yield dict(zip(types, constants, strict=True))
 
-    def _ground(self, node: Node, names: Names, known: dict[int, bool]) -> Ground:
-        def constant(term: Token) -> str:
-            return names[term] if is_variable(term) else unquoted(term)
+    def _literal(self, node: Node, names: Names, known: dict[int, bool]) -> Ground:
+        def constant(term: Term) -> str:
+            return names[str(term)] if is_variable(term) else unquoted(term)
 
-        first = node.children[0]
-        if node.data == "atom":
-            atom = self.signature.number(first, [constant(term) for term in terms(node)])
-            return known.get(atom, atom)
-        if node.data == "equality":
-            return (constant(first) == constant(node.children[2])) == (node.children[1] == "=")
+        def value(term: Term) -> int:
+            return evaluate(term, lambda token: int(constant(token)))
+
+        if node.data == "comparison":
+            sides = map(value if id(node) in self._numeric else constant, terms(node))
+            return RELATIONS[node.children[1]](*sides)
+        name, integers = node.children[0], self.signature.integers
+        typed = zip(self.signature.predicates[name].types, terms(node), strict=True)
+        given = [integers[k][value(t)] if isinstance(t, Node) else constant(t) for k, t in typed]
+        atom = self.signature.number(name, given)
+        return known.get(atom, atom)
+
+    def _ground(self, node: Node, names: Names, known: dict[int, bool]) -> Ground:
+        if node.data in ("atom", "comparison"):
+            try:
+                return self._literal(node, names, known)
+            except (ArithmeticError, KeyError):
+                return UNDEFINED
         if node.data == "quantified":
             choices, body = self._choices(self._bound[id(node)]), node.children[1]
             return joined(_binder(node)[0], (self._ground(body, names | c, known) for c in choices))

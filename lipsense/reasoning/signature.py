@@ -5,12 +5,12 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from lark import Token
-
 from lipsense.errors import InputError
+from lipsense.reasoning.arithmetic import is_integer
 from lipsense.reasoning.syntax import (
     Node,
     Source,
+    Term,
     atom_name,
     is_variable,
     subtrees,
@@ -74,11 +74,17 @@ class Signature:
         for formula in rules.of_kind("soft", "hard"):
             for atom in (node for node in formula.iter_subtrees_topdown() if node.data == "atom"):
                 for kind, term in self.typed(rules, atom):
-                    if is_variable(term):
+                    if is_variable(term) or isinstance(term, Node):
                         continue
                     if kind in declared and unquoted(term) not in self.domains[kind]:
                         raise rules.error(atom, f"{unquoted(term)} is not in the domain {kind}")
                     self._add(kind, [unquoted(term)])
+        # For each type whose constants are distinct integers: the constant that spells each value.
+        self.integers = {
+            kind: values
+            for kind, domain in self.domains.items()
+            if len(values := {int(c): c for c in domain if is_integer(c)}) == len(domain)
+        }
         self.first, total = {}, 0
         for name, predicate in self.predicates.items():
             if empty := [kind for kind in predicate.types if not self.domains.get(kind)]:
@@ -90,7 +96,7 @@ class Signature:
                 cause = f"the rules have more than {MAX_ATOMS} ground atoms"
                 raise rules.error(predicate.declaration, cause)
 
-    def typed(self, source: Source, atom: Node) -> list[tuple[str, Token]]:
+    def typed(self, source: Source, atom: Node) -> list[tuple[str, Term]]:
         """Each of the atom's terms, after its type."""
         name, given = str(atom.children[0]), terms(atom)
         if name not in self.predicates:
@@ -120,7 +126,7 @@ class Signature:
 
     def _declare(self, rules: Source, statement: Node) -> None:
         atom = statement.children[0]
-        if atom.data == "atom":
+        if atom.data == "atom" and not any(atom.find_data("term")):
             marks = tuple(str(argument.children[1] or "") for argument in subtrees(atom))
             if {"!", "?"} <= set(marks):
                 raise rules.error(atom, "a predicate cannot mix '!' and '?'")

@@ -25,7 +25,7 @@ _UNSUPPORTED = {
     r"(^|\s)\*\s*[^\W\d]": "sign templates (*)",
     r"\w\s*\|\s*\w+\(": "literal groups (|)",
     r"\w\s*\([^()]*\w\s*\(|^\s*\w+\s+\w+\s*\([\w\s,]*\)\s*$": "functions",
-    r"[^=<][<>]=?\s*\w": "order comparisons",
+    r"(\b\d+|\))\s*(<(?!=>)|>|!?=(?!>))": "comparisons that do not start with a variable",
     r"^\s*[+-]?[\d.]+\s.*[\w)]\s*\.\s*$": "formulas with both a weight and a full stop",
 }
 _OPERATIONS: dict[tuple[str, int], Callable[..., float]] = {
@@ -49,9 +49,12 @@ class Node(lark.Tree[Any]):
     children: list[Any]
 
 
+Term = Token | Node  # a node's children are operands, with an operator between each two
+
+
 @functools.cache
 def _grammar() -> lark.Lark:
-    starts = ["rules", "evidence", "atom"]
+    starts = ["rules", "evidence", "ground_atom"]
     return lark.Lark.open(
         "alchemy.lark",
         rel_to=__file__,
@@ -79,32 +82,62 @@ def atom_name(predicate: str, constants: tuple[str, ...]) -> str:
 def split_atom(text: str) -> tuple[str, tuple[str, ...]]:
     """The predicate and constants of an atom such as `Friends(Ann, Bob)`."""
     try:
-        atom = _parse(text, "atom")
+        atom = _parse(text, "ground_atom")
     except lark.UnexpectedInput:
         raise InputError(f"{text!r} is not an atom such as Is(A0)") from None
     return str(atom.children[0]), tuple(map(unquoted, terms(atom)))
 
 
-def terms(atom: Node) -> list[Token]:
-    return [argument.children[0] for argument in atom.children[1:]]
+def terms(node: Node) -> list[Term]:
+    """An atom's arguments, or a comparison's two sides."""
+    if node.data == "comparison":
+        return node.children[::2]
+    return [argument.children[0] for argument in node.children[1:]]
 
 
-def unquoted(term: Token) -> str:
+def operands(term: Term) -> list[Token]:
+    """The variables and constants in a term."""
+    if not isinstance(term, Node):
+        return [term]
+    return [token for child in term.children[::2] for token in operands(child)]
+
+
+def unquoted(term: Term) -> str:
     return str(term).strip('"')
 
 
-def is_variable(term: Token) -> bool:
-    return term[0].islower()
+def is_variable(term: Term) -> bool:
+    return isinstance(term, Token) and term[0].islower()
 
 
 def subtrees(node: Node) -> list[Node]:
     return [child for child in node.children if isinstance(child, Node)]
 
 
+def _split_hyphens(formula: Node) -> None:
+    """Names may hold hyphens, so `i-1` arrives as one token. This makes it a subtraction inside
+    a longer term, and wherever it joins only integers and variables of the formula."""
+    nodes = list(formula.iter_subtrees_topdown())
+    variables = {str(n.children[0]) for n in nodes if n.data == "argument"}
+    for node in (n for n in nodes if n.data in ("argument", "comparison", "term")):
+        children: list[Any] = []
+        for child in node.children:
+            parts = re.split(r"(?<=\w)(-)(?=\w)", child) if isinstance(child, Token) else []
+            names = [part for part in parts[::2] if not part.isdigit()]
+            tokens = [Token("CONSTANT", part) for part in parts]
+            if len(parts) > 1 and node.data == "term":
+                children += tokens
+            elif len(parts) > 1 and names and all(n[0].islower() and n in variables for n in names):
+                children.append(Node("term", list(tokens)))
+            else:
+                children.append(child)
+        node.children = children
+
+
 def _value(node: Node) -> float:
     symbol = next(str(child) for child in node.children if isinstance(child, Token))
-    operands = [_value(child) for child in subtrees(node)]
-    return _OPERATIONS[symbol, len(operands)](*operands) if operands else float(symbol)
+    values = [_value(child) for child in subtrees(node)]
+    return _OPERATIONS[symbol, len(values)](*values) if values else float(symbol)
 
 
 @dataclass(frozen=True)
@@ -137,6 +170,8 @@ class Source:
                     break
             else:
                 raise source.error(statement, f"the formula is nested more than {MAX_DEPTH} deep")
+        for formula in source.of_kind("soft", "hard"):
+            _split_hyphens(formula)
         return source
 
     def error(self, node: Node, cause: str) -> InputError:

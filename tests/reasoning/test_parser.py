@@ -64,7 +64,7 @@ def test_exactly_one_for_each_value_of_the_other_arguments():
         ("1 Is(?x)", "line 3: variables marked"),
         ("1 *Is(x)", "line 3: sign templates"),
         ("1 Is(mother(x))", "line 3: functions"),
-        ("1 Is(x) ^ Is(y) ^ x < y", "line 3: order comparisons"),
+        ("1 Is(x) ^ Is(y) ^ x < y", "line 3: x is not an integer"),
         ("1 Is(x) ^ x = y", "line 3: the variable y is in no atom"),
         ("1 Is(x) ^ x = D", "line 3: D is not in the domain"),
         ("1 Is(x) ^ X != Y", "line 3: an equality needs a variable"),
