@@ -147,8 +147,13 @@ def _reason(parser: Parser, argv: Arguments) -> None:
         "probabilities, and ATOM.lower with ATOM.upper an interval; a column id names the samples",
     )
     add("--eps", type=budget, metavar="E", help="let every logit move by this much more")
-    add("--method", choices=["exact", "lagrangian"], help="default: the tightest affordable")
+    add(
+        "--method",
+        choices=["exact", "lagrangian", "local"],
+        help="default: the tightest affordable",
+    )
     add("--branches", type=int, metavar="N", help="tighten Lagrangian bounds")
+    add("--steps", type=int, metavar="N", help="the work for each atom's local bounds")
     add("--most-probable", action="store_true", help="the likeliest world, and its radius")
     add(
         "--learn",

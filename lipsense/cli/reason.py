@@ -31,6 +31,7 @@ class Query:
     eps: float = 0.0
     method: str | None = None
     branches: int = 0
+    steps: int | None = None
     most_probable: bool = False
     learn: Sequence[str] = ()
     csv: bool = False
@@ -82,9 +83,16 @@ def _rows(kb: KnowledgeBase, seen: Readings, atoms: list[str], options: Query) -
         columns = {name: t.expand(-1, len(kb.atoms))[:, asked] for name, t in found.items()}
         note = {"method": "exact"} if seen.sensors else {}
     else:
-        columns = {"probability": kb.marginals(logits)[:, asked]}
-        if options.eps or seen.has_intervals:
-            bounds = kb.bounds(lower, upper, options.method, branches=options.branches, atoms=atoms)
+        columns = {"probability": kb.marginals(logits)[:, asked]} if kb.tractable else {}
+        if options.eps or seen.has_intervals or not kb.tractable:
+            bounds = kb.bounds(
+                lower,
+                upper,
+                options.method,
+                branches=options.branches,
+                steps=options.steps,
+                atoms=atoms,
+            )
             columns["lower"], columns["upper"] = bounds
             note = {"method": bounds.method}
     values = {name: tensor.tolist() for name, tensor in columns.items()}

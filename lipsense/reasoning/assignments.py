@@ -6,8 +6,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from lipsense.errors import InputError
-from lipsense.reasoning.formula import FALSE, Program, Rule, Truth
+from lipsense.reasoning.formula import FALSE, Program, Rule, TooWideError, Truth
 
 MAX_WORK = 10**10
 Rows = NDArray[np.int32]  # [rows, variables]: each variable's state
@@ -30,7 +29,7 @@ class Assignments:
         """Counts the work of evaluating the rules on that many rows, and refuses past MAX_WORK."""
         self._spent += rows * sum(rule.formula.size for rule in rules)
         if self._spent > MAX_WORK:
-            raise InputError(
+            raise TooWideError(
                 f"{self.source}: tabulating the rules would test over {MAX_WORK:,} literals; "
                 "give more evidence, or shorter formulas"
             )

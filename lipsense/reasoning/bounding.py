@@ -35,6 +35,11 @@ class Bounder:
     def _propagation(self) -> Propagation:
         return Propagation(self.tree, self._sensed, self.max_product)
 
+    @property
+    def lossless(self) -> bool:
+        """Whether the intervals of the tree's messages lose nothing."""
+        return self._propagation.lossless
+
     def exact_cost(self, pairs: Sequence[Pair]) -> int:
         """The table rows that exact bounds visit for one sample. Counting stops past the limit."""
         local = self._locals(pairs) if self._propagation.lossless else [None] * len(pairs)

@@ -6,28 +6,54 @@ import math
 import numpy as np
 from scipy import sparse
 
-from lipsense.errors import InputError
 from lipsense.reasoning.assignments import Assignments, Rows
 from lipsense.reasoning.elimination import Clique, cliques_of, eliminate
-from lipsense.reasoning.formula import TRUE, Program, Rule
+from lipsense.reasoning.formula import TRUE, Program, Rule, TooWideError
 from lipsense.reasoning.tree import JunctionTree, Table
 
 FEW_WORLDS = 256  # up to here one table of whole worlds beats passing messages
 MAX_CELLS = 1 << 24  # rows x columns, over all tables
 MAX_TIED = 512  # variables in one table
+MAX_VARIABLES = 100_000
+_MANY_RULES = 10_000
 Layout = tuple[list[int], Rows]
+
+
+def _dense_core(program: Program, space: Assignments) -> np.ndarray:
+    """Variables in no hard rule that each share soft rules with too many others of them. Finding
+    some proves the rules too wide before they are listed one by one."""
+    most = MAX_CELLS.bit_length()
+    if len(program.rules) < _MANY_RULES:
+        return np.zeros(0, int)
+    owner, kept = np.zeros(len(program.atoms), np.int32), np.array(space.sizes) > 1
+    owner[list(space.place)] = [variable for variable, _ in space.place.values()]
+    pairs = [np.zeros((2, 0), np.int32)]
+    for group in program.groups:
+        variables = owner[group.atoms]
+        if group.weights is None:
+            kept[variables] = False
+        pairs.append(np.stack([variables[:, :-1].ravel(), variables[:, 1:].ravel()]))
+    one, other = np.concatenate(pairs, 1)
+    links = sparse.csr_array((one != other, (one, other)), (len(kept), len(kept)))
+    links = (links + links.T).astype(np.int32)
+    for _ in range(100):
+        if (kept == (kept := kept & (links @ kept.astype(np.int32) >= most))).all():
+            return np.flatnonzero(kept)
+    return np.zeros(0, int)
 
 
 class _Compiler:
     def __init__(self, program: Program, source: str) -> None:
         self.program, self.source, self.space = program, source, Assignments(program, source)
         self.entries = 0  # of `counts`, so far
+        if len(core := _dense_core(program, self.space)):
+            raise self.refusal(frozenset(core.tolist()))
         self.scopes = [self.space.scope(rule) for rule in program.rules]
         self.hard = [rule for rule in program.rules if rule.weight is None]
 
-    def refusal(self, tied: frozenset[int]) -> InputError:
+    def refusal(self, tied: frozenset[int]) -> TooWideError:
         names = ", ".join(self.program.variables[variable].name for variable in sorted(tied)[:3])
-        return InputError(
+        return TooWideError(
             f"{self.source}: the rules tie {len(tied)} variables together ({names}, ...), and "
             f"exact inference would need tables of more than {MAX_CELLS} cells; "
             "give more evidence, or make a predicate closed-world"
@@ -39,7 +65,7 @@ class _Compiler:
         layout = len(sizes) <= MAX_TIED and self.space.allowed(
             everything, self.hard, limit, MAX_CELLS
         )
-        return {Clique(sorted(everything)): (layout, self.program.rules)} if layout else None
+        return {Clique(sorted(everything)): (layout, list(self.program.rules))} if layout else None
 
     def steps(self) -> list[tuple[int, frozenset[int]]]:
         """The elimination order. Rules that are too costly are mostly refused here, before any
@@ -117,6 +143,8 @@ def _keys(shared: frozenset[int], *layouts: Layout) -> list[np.ndarray]:
 
 def compile_tree(program: Program, source: str) -> JunctionTree:
     """Inputs are the atoms, then one "none of them" state for each variable and known atom."""
+    if len(program.variables) > MAX_VARIABLES:
+        raise TooWideError(f"{source}: exact inference takes up to {MAX_VARIABLES} open variables")
     compiler, atoms = _Compiler(program, source), len(program.atoms)
     plan = compiler.one_table() or compiler.many_tables()
     blocks = [variable.atoms for variable in program.variables] + [(a,) for a in program.known]
@@ -143,6 +171,5 @@ def compile_tree(program: Program, source: str) -> JunctionTree:
         tables.append(Table(slots, slots.start + keys[by_key], terms[by_key], counts[by_key]))
     tree = JunctionTree(tables, owner, atoms, program.weights)
     if not tree.possible().any():
-        cause = "each other or the evidence" if program.known else "each other"
-        raise InputError(f"{source}: the hard rules contradict {cause}")
+        raise program.contradiction(source)
     return tree

@@ -1,5 +1,6 @@
 """A Markov logic network whose atoms may carry sensor logits."""
 
+import functools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -11,11 +12,15 @@ from torch import Tensor
 from lipsense.errors import InputError
 from lipsense.io.files import read_text
 from lipsense.reasoning.bounding import Bounder, Pair
+from lipsense.reasoning.circuit import Array
 from lipsense.reasoning.compiler import compile_tree
 from lipsense.reasoning.export import markov_network
+from lipsense.reasoning.formula import TooWideError
 from lipsense.reasoning.grounding import ground
-from lipsense.reasoning.odds import Method
+from lipsense.reasoning.local import LocalBounder, check_steps
+from lipsense.reasoning.odds import METHODS, Method
 from lipsense.reasoning.syntax import MAX_WEIGHT, Source, atom_name, split_atom
+from lipsense.reasoning.tree import JunctionTree, as_array
 
 MAX_LOGIT = 1e9  # a larger one would round the other logits of its world away
 Names = Sequence[str]
@@ -35,7 +40,8 @@ class KnowledgeBase:
     """P(world) is proportional to exp(weights of its true formulas + logits of its true sensors).
 
     `atoms` names the ground atoms in column order, and `sensors` those that take a logit. `weights`
-    has one entry for each soft formula of the file. Results are float64 whatever the input's dtype.
+    has one entry for each soft formula of the file, and for each copy that its '+' variables stand for.
+    Results are float64 whatever the input's dtype. Rules that are not `tractable` give only `bounds`.
     """
 
     def __init__(
@@ -51,9 +57,18 @@ class KnowledgeBase:
         self.sensors = [self.atoms[column] for column in self.columns]
         if len(set(self.columns)) < len(self.columns):
             raise InputError("a sensor is named twice; add the two logits instead")
-        self.tree = compile_tree(program, rules.name)
-        self._bounder = Bounder(self.tree, self.columns)
-        self._depth = len(self.atoms) + len(program.weights) + self.tree.rows
+        self._tree: JunctionTree | None = None
+        self._depth = 0  # of the sums in exact inference
+        try:
+            self._tree = compile_tree(program, rules.name)
+            self._depth = len(self.atoms) + len(program.weights) + self._tree.rows
+        except TooWideError as error:
+            from lipsense.reasoning.satisfying import (
+                check_satisfiable,  # SciPy's solver loads slowly
+            )
+
+            self._too_wide = str(error)
+            check_satisfiable(program, rules.name)
 
     @classmethod
     def parse(
@@ -88,6 +103,17 @@ class KnowledgeBase:
         return cls(rules, sensors, facts, closed_world)
 
     @property
+    def tractable(self) -> bool:
+        """Whether the rules are narrow enough for exact inference."""
+        return self._tree is not None
+
+    @property
+    def tree(self) -> JunctionTree:
+        if self._tree is None:
+            raise TooWideError(f"{self._too_wide}. Bounds on the marginals need no exact inference")
+        return self._tree
+
+    @property
     def weights(self) -> Tensor:
         return torch.tensor(self.program.weights, dtype=torch.float64, device="cpu")
 
@@ -97,8 +123,10 @@ class KnowledgeBase:
         return self.tree.rows
 
     def with_weights(self, weights: Tensor) -> "KnowledgeBase":
-        """The same rules with other weights, which its `text` shows."""
-        text = self._rules.with_weights(self._checked_weights(weights).tolist())
+        """The same rules with other weights, which its `text` shows. Fixed weights stay."""
+        text = self._rules.with_weights(
+            self._checked_weights(weights).tolist(), self.program.copies
+        )
         rules = Source.parse(text, self._rules.name, "rules")
         return KnowledgeBase(rules, self.sensors, self._evidence, self.closed_world)
 
@@ -135,39 +163,39 @@ class KnowledgeBase:
     @torch.no_grad()
     def bounds(
         self,
-        lower: Tensor,
-        upper: Tensor,
+        lower: Tensor | None = None,
+        upper: Tensor | None = None,
         method: str | None = None,
         *,
         branches: int = 0,
+        steps: int | None = None,
         atoms: Names | None = None,
     ) -> Bounds:
         """The range of each marginal over lower <= logits <= upper, as two [batch, atoms].
 
         "exact" visits corners of the box. "lagrangian" is looser, at a polynomial cost, and nears
-        the exact bounds as `branches` grows. The default is the tightest that is affordable.
+        the exact bounds as `branches` grows. "local" needs no junction tree, and tightens as the
+        `steps` for each atom grow. The default is the tightest that is affordable.
         """
         lower, upper, slack = self._checked_box(lower, upper)
+        check_steps(steps)
+        if method not in (None, "local", *METHODS):
+            raise InputError(f"the method must be 'local', 'exact' or 'lagrangian': {method!r}")
         asked = np.array(
             [self.index(a) for a in _listed(self.atoms if atoms is None else atoms)], int
         )
-        settled = self.tree.settled()[asked]
-        pairs: list[Pair] = [
-            ((atom, value), (atom, not value))
-            for atom in asked[settled == 0].tolist()
-            for value in (True, False)
-        ]
-        chosen = Method(self._bounder.best_method(pairs) if method is None else method, branches)
-        odds = self._bounder.lower_bounds(pairs, lower, upper, chosen) - slack[:, None]
+        settled = self._settled()[asked]
+        odds, name = self._odds(asked[settled == 0], lower, upper, method, branches, steps)
+        odds -= slack[:, None]
         low = torch.from_numpy(settled > 0).to(lower).repeat(len(lower), 1)
-        high, spare = low.clone(), self._depth * 2.0**-50  # summing probabilities rounds too
+        high, spare = low.clone(), (self._depth + 4) * 2.0**-50  # summing probabilities rounds too
         low[:, settled == 0], high[:, settled == 0] = (
             odds[:, ::2].sigmoid(),
             (-odds[:, 1::2]).sigmoid(),
         )
         high[:, settled == 0] += 1e-300
         result = Bounds((low * (1 - spare), (high * (1 + spare)).clamp_max(1)))
-        result.method = str(chosen)
+        result.method = name
         return result
 
     @torch.no_grad()
@@ -201,7 +229,51 @@ class KnowledgeBase:
 
     def rounding(self, magnitude: Tensor) -> Tensor:
         """Covers the float64 error of the model's own log odds, for logits up to `magnitude`."""
-        return (magnitude * len(self.sensors) + self.tree.span) * ((self._depth + 16) * 2.0**-49)
+        span = self._tree.span if self._tree else 0
+        return (magnitude * len(self.sensors) + span) * ((self._depth + 16) * 2.0**-49)
+
+    @functools.cached_property
+    def _bounder(self) -> Bounder:
+        return Bounder(self.tree, self.columns)
+
+    @functools.cached_property
+    def _local(self) -> LocalBounder:
+        return LocalBounder(self.program)
+
+    def _settled(self) -> Array:
+        """[atoms]: 1 or -1 for those that are known to be true or false, else 0."""
+        if self._tree:
+            return self._tree.settled()
+        known, settled = self.program.known, np.zeros(len(self.atoms), int)
+        settled[list(known)] = np.where(list(known.values()), 1, -1)
+        return settled
+
+    def _odds(
+        self,
+        atoms: Array,
+        lower: Tensor,
+        upper: Tensor,
+        method: str | None,
+        branches: int,
+        steps: int | None,
+    ) -> tuple[Tensor, str]:
+        """Lower bounds on the log-odds for each atom and against it, in turn, and their method."""
+
+        def local() -> Tensor:
+            ends = self._local.log_odds(atoms, as_array(lower), as_array(upper), steps)
+            return torch.from_numpy(ends * [1, -1]).flatten(1).to(lower.device)
+
+        if method == "local" or not (self.tractable or method == "exact"):
+            return local(), "local"
+        pairs: list[Pair] = [
+            ((atom, value), (atom, not value)) for atom in atoms.tolist() for value in (True, False)
+        ]
+        best = method if method == "exact" else self._bounder.best_method(pairs)
+        chosen = Method(method or best, branches)
+        odds = self._bounder.lower_bounds(pairs, lower, upper, chosen)
+        if best == "exact" or self._bounder.lossless:
+            return odds, str(chosen)
+        return odds.maximum(local()), f"{chosen} + local"
 
     def _checked(self, logits: Tensor | None) -> Tensor:
         if logits is None:
@@ -214,7 +286,11 @@ class KnowledgeBase:
             raise InputError(f"a logit is NaN, infinite or past ±{MAX_LOGIT:g}")
         return self.spread(logits)
 
-    def _checked_box(self, lower: Tensor, upper: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def _checked_box(
+        self, lower: Tensor | None, upper: Tensor | None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        if (lower is None) != (upper is None):
+            raise InputError("bounds need both ends of the logits, or neither")
         lower, upper = self._checked(lower), self._checked(upper)
         if lower.shape != upper.shape or bool((lower > upper).any()):
             raise InputError("bounds need two tensors of one shape, with lower <= upper")
@@ -234,4 +310,7 @@ class KnowledgeBase:
             (weights.abs() <= MAX_WEIGHT).all()
         ):
             raise InputError(f"expected {len(self.program.weights)} weights within ±{MAX_WEIGHT:g}")
+        if fixed := list(self.program.fixed):
+            weights = weights.clone()
+            weights[fixed] = self.weights[fixed].to(weights)
         return weights

@@ -4,7 +4,7 @@ import functools
 import math
 import operator
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -16,13 +16,11 @@ from lipsense.errors import InputError
 MAX_CHARACTERS = 1 << 22
 MAX_DEPTH = 100
 MAX_WEIGHT = 1e9
+SEPARATOR = re.compile(r"\s*---+\s*$")  # a line between two databases
 
 _UNSUPPORTED = {
-    r"^\s*#": "directives (#)",
-    r"^\s*---": "several databases in one file (---)",
-    r"[(,]\s*\+\??\w": "per-constant weights (+)",
-    r"[(,]\s*\?\w": "variables marked with ?",
-    r"(^|\s)\*\s*[^\W\d]": "sign templates (*)",
+    r"^\s*#": "directives other than #fixweight",
+    r"(^|[\s(])\*\s*\w+\(": "sign templates (*)",
     r"\w\s*\|\s*\w+\(": "literal groups (|)",
     r"\w\s*\([^()]*\w\s*\(|^\s*\w+\s+\w+\s*\([\w\s,]*\)\s*$": "functions",
     r"(\b\d+|\))\s*(<(?!=>)|>|!?=(?!>))": "comparisons that do not start with a variable",
@@ -69,6 +67,7 @@ def _parse(text: str, start: str) -> Node:
     return cast(Node, _grammar().parse(text, start=start))
 
 
+@functools.lru_cache(1 << 16)
 def spelled(constant: str) -> str:
     """With quotes only where it needs them."""
     return constant if re.fullmatch(r"[A-Z0-9][\w'-]*", constant) else f'"{constant}"'
@@ -107,31 +106,60 @@ def unquoted(term: Term) -> str:
 
 
 def is_variable(term: Term) -> bool:
-    return isinstance(term, Token) and term[0].islower()
+    return isinstance(term, Token) and term.type in ("VARIABLE", "MARKED")
 
 
 def subtrees(node: Node) -> list[Node]:
     return [child for child in node.children if isinstance(child, Node)]
 
 
-def _split_hyphens(formula: Node) -> None:
+def binder(node: Node) -> tuple[str, list[str]]:
+    """A quantifier's connective and variables."""
+    word, *names = re.findall(r"\??\w+", node.children[0])
+    return "and" if word.lower() == "forall" else "or", names
+
+
+def _nodes(tree: Node, *kinds: str) -> list[Node]:
+    return [cast(Node, node) for node in tree.iter_subtrees_topdown() if node.data in kinds]
+
+
+def _split_hyphens(formula: Node, lower_case: bool) -> None:
     """Names may hold hyphens, so `i-1` arrives as one token. This makes it a subtraction inside
     a longer term, and wherever it joins only integers and variables of the formula."""
-    nodes = list(formula.iter_subtrees_topdown())
-    variables = {str(n.children[0]) for n in nodes if n.data == "argument"}
-    for node in (n for n in nodes if n.data in ("argument", "comparison", "term")):
+    variables = {str(node.children[0]) for node in _nodes(formula, "argument", "marked")}
+    for node in _nodes(formula, "argument", "comparison", "term"):
         children: list[Any] = []
         for child in node.children:
-            parts = re.split(r"(?<=\w)(-)(?=\w)", child) if isinstance(child, Token) else []
+            plain = isinstance(child, Token) and child.type != "STRING"
+            parts = re.split(r"(?<=\w)(-)(?=\w)", child) if plain else []
             names = [part for part in parts[::2] if not part.isdigit()]
             tokens = [Token("CONSTANT", part) for part in parts]
+            joins = lower_case and names and all(n[0].islower() and n in variables for n in names)
             if len(parts) > 1 and node.data == "term":
                 children += tokens
-            elif len(parts) > 1 and names and all(n[0].islower() and n in variables for n in names):
+            elif len(parts) > 1 and joins:
                 children.append(Node("term", list(tokens)))
             else:
                 children.append(child)
         node.children = children
+
+
+def _find_variables(source: "Source") -> None:
+    """Gives the variables' tokens the type VARIABLE, or MARKED after a '+'. A file that has `?x`
+    has no other variables. In any other file they are the names that start with a small letter."""
+    formulas = source.of_kind("soft", "hard")
+    values = (v for formula in formulas for v in formula.scan_values(lambda v: v is not None))
+    lower_case = not any(token.type == "VARIABLE" for token in values)
+    for formula in formulas:
+        _split_hyphens(formula, lower_case)
+        for node in _nodes(formula, "argument", "marked", "comparison", "term"):
+            for token in node.children:
+                if lower_case and isinstance(token, Token) and token[0].islower():
+                    token.type = "VARIABLE"
+            if node.data == "marked":
+                if not is_variable(token := node.children[0]):
+                    raise source.error(formula, f"'+' goes before a variable, and {token} is none")
+                node.data, node.children, token.type = "argument", [token, None], "MARKED"
 
 
 def _value(node: Node) -> float:
@@ -142,11 +170,13 @@ def _value(node: Node) -> float:
 
 @dataclass(frozen=True)
 class Source:
-    """A file's text with plain line ends, its name for errors, and its statements."""
+    """A file's text with plain line ends, its name for errors, its statements, and the predicates
+    that it declares closed-world."""
 
     text: str
     name: str
     statements: list[Node]
+    closed: list[str]
 
     @classmethod
     def parse(cls, text: str, name: str, kind: str) -> "Source":
@@ -155,12 +185,14 @@ class Source:
             raise InputError(f"{name} is longer than {MAX_CHARACTERS} characters")
         text = re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff"))
         try:
-            source = cls(text, name, subtrees(_parse(text, kind)))
+            source = cls(text, name, subtrees(_parse(text, kind)), [])
         except lark.UnexpectedInput as error:
             line = text.split("\n")[error.line - 1].split("//")[0][:1000]
             cause = f"cannot read {line.strip()[:80]!r} from column {error.column}"
             if known := [what for form, what in _UNSUPPORTED.items() if re.search(form, line)]:
                 cause = f"{known[0]} are not supported; {cause}"
+            if kind == "evidence" and SEPARATOR.match(line):
+                cause = "it holds several databases; give one part of `databases(text)` at a time"
             raise InputError(f"{name}, line {error.line}: {cause}") from None
         for statement in source.statements:
             level = [statement]
@@ -170,8 +202,10 @@ class Source:
                     break
             else:
                 raise source.error(statement, f"the formula is nested more than {MAX_DEPTH} deep")
-        for formula in source.of_kind("soft", "hard"):
-            _split_hyphens(formula)
+        for declaration in source.of_kind("closed"):
+            declaration.data = "bare"
+            source.closed.append(str(declaration.children[0].children[0]))
+        _find_variables(source)
         return source
 
     def error(self, node: Node, cause: str) -> InputError:
@@ -180,18 +214,59 @@ class Source:
     def of_kind(self, *kinds: str) -> list[Node]:
         return [statement for statement in self.statements if statement.data in kinds]
 
+    def is_fixed(self, statement: Node) -> bool:
+        """Whether learning must leave this formula's weight alone."""
+        return statement.data == "soft" and statement.children[0] is not None
+
+    def marked_variables(self, statement: Node) -> list[str]:
+        """The '+' variables of a formula whose weight can be learned."""
+        if statement.data != "soft" or self.is_fixed(statement):
+            return []
+        tokens = (node.children[0] for node in _nodes(statement, "argument"))
+        return list(dict.fromkeys(str(t) for t in tokens if getattr(t, "type", "") == "MARKED"))
+
     @property
     def weights(self) -> list[float]:
         """Of the soft formulas, in order."""
-        return [self._weight(soft.children[0]) for soft in self.of_kind("soft")]
+        return [self._weight(soft.children[1]) for soft in self.of_kind("soft")]
 
-    def with_weights(self, weights: list[float]) -> str:
-        """The same text, comments included, with other weights."""
-        pieces, done = [], 0
-        for soft, weight in zip(self.of_kind("soft"), weights, strict=True):
-            pieces += [self.text[done : soft.children[0].meta.start_pos], repr(weight)]
-            done = soft.children[0].meta.end_pos
-        return "".join(pieces) + self.text[done:]
+    def with_weights(
+        self, weights: list[float], copies: Sequence[list[dict[str, str]]] | None = None
+    ) -> str:
+        """The same text, comments included, with other weights.
+
+        A formula is written once for each of its `copies`, the constants of its '+' variables.
+        """
+        formulas, given, edits = self.of_kind("soft"), iter(weights), []
+        for soft, each in zip(formulas, copies or [[{}]] * len(formulas), strict=True):
+            lines = [self._copy(soft, next(given), constants) for constants in each]
+            if not self.is_fixed(soft):
+                edits.append((soft.meta.start_pos, soft.meta.end_pos, "\n".join(lines)))
+        return self._edited(0, len(self.text), edits)
+
+    def _copy(self, soft: Node, weight: float, constants: dict[str, str]) -> str:
+        """A '+' variable gives way to its constant or, if it is computed with, is tied to it."""
+        uses = _nodes(soft, "comparison", "term")
+        tied = {str(token) for node in uses for term in node.children for token in operands(term)}
+        tied |= {name for node in _nodes(soft, "quantified") for name in binder(node)[1]}
+        start, formula = soft.children[1].meta.end_pos, []
+        for node in _nodes(soft, "argument"):
+            if is_variable(term := node.children[0]) and term in constants:
+                shown = term if term in tied else spelled(constants[term])
+                formula.append((node.meta.start_pos, node.meta.end_pos, shown))
+        text = self._edited(start, soft.meta.end_pos, formula)
+        if ties := [f"{name} = {spelled(c)}" for name, c in constants.items() if name in tied]:
+            outermost = re.match(r"(\s*(?i:forall)\s+\??\w+(\s*,\s*\??\w+)*)*", text)
+            text = f" {' ^ '.join(ties)} ^ ({text[outermost.end() if outermost else 0 :].strip()})"
+        return repr(weight) + text
+
+    def _edited(self, start: int, stop: int, edits: list[tuple[int, int, str]]) -> str:
+        """That part of the text, with each (start, stop, new text) in place."""
+        pieces = []
+        for first, last, new in sorted(edits):
+            pieces += [self.text[start:first], new]
+            start = last
+        return "".join(pieces) + self.text[start:stop]
 
     def _weight(self, node: Node) -> float:
         try:
