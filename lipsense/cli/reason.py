@@ -11,8 +11,8 @@ from torch import Tensor
 
 from lipsense.bounds.search import holds, largest_radius
 from lipsense.errors import InputError, listing
+from lipsense.reasoning.databases import learn_from_databases
 from lipsense.reasoning.knowledge_base import MAX_LOGIT, KnowledgeBase
-from lipsense.reasoning.learning import learn_from_evidence
 from lipsense.reasoning.sensor_file import Readings
 from lipsense.reporting.tables import Row, Table, rows_as_csv
 
@@ -122,6 +122,15 @@ def _given(kb: KnowledgeBase, certain: Tensor, where: str) -> KnowledgeBase:
         ) from None
 
 
+def _table(kb: KnowledgeBase, seen: Readings, options: Query) -> list[Row]:
+    atoms = [kb.atoms[number] for number in _asked(kb, options.query)]
+    answers: dict[int, list[Row]] = {}
+    for group in seen.by_evidence():
+        given = _given(kb, group.certain[0], f"{options.sensors}, line {group.lines[0]}")
+        answers.update(zip(group.lines, _rows(given, group, atoms, options), strict=True))
+    return [row for line in seen.lines for row in answers[line]]
+
+
 def answer(options: Query) -> str:
     seen = Readings.read(options.sensors) if options.sensors else Readings.none()
     if options.eps and not seen.sensors:
@@ -130,17 +139,15 @@ def answer(options: Query) -> str:
     if options.learn and (asks or not options.evidence):
         raise InputError("--learn takes --evidence, and no sensors, queries or closed world")
     if options.learn and options.evidence:
-        return learn_from_evidence(options.rules, options.evidence, options.learn).rstrip() + "\n"
-    kb = KnowledgeBase.read(
+        return learn_from_databases(options.rules, options.evidence, options.learn).rstrip() + "\n"
+    each = KnowledgeBase.read_all(
         options.rules, seen.sensors, evidence=options.evidence, closed_world=options.closed_world
     )
-    atoms = [kb.atoms[number] for number in _asked(kb, options.query)]
-    answers: dict[int, list[Row]] = {}
-    for group in seen.by_evidence():
-        given = _given(kb, group.certain[0], f"{options.sensors}, line {group.lines[0]}")
-        answers.update(zip(group.lines, _rows(given, group, atoms, options), strict=True))
-    rows = [row for line in seen.lines for row in answers[line]]
+    tables = [_table(kb, seen, options) for kb in each]
+    rows = tables[0]
+    if several := len(tables) > 1:
+        rows = [{"database": n} | row for n, table in enumerate(tables, 1) for row in table]
     if options.csv:
         return rows_as_csv(rows)
     lines = [{name: _shown(name, value) for name, value in row.items()} for row in rows]
-    return Table(lines, words=1 + bool(seen.sensors)).markdown()
+    return Table(lines, words=1 + bool(seen.sensors) + several).markdown()

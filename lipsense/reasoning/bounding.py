@@ -11,6 +11,7 @@ from lipsense.errors import InputError
 from lipsense.reasoning.odds import Method, Odds
 from lipsense.reasoning.propagation import MAX_STATES, Event, Propagation
 from lipsense.reasoning.tree import JunctionTree, as_array
+from lipsense.reasoning.zones import Zones
 
 # Costs count the table rows that are visited for one sample.
 AFFORDABLE_COST = 1 << 17
@@ -39,6 +40,10 @@ class Bounder:
     def lossless(self) -> bool:
         """Whether the intervals of the tree's messages lose nothing."""
         return self._propagation.lossless
+
+    @functools.cached_property
+    def zones(self) -> Zones:
+        return Zones(self._propagation)
 
     def exact_cost(self, pairs: Sequence[Pair]) -> int:
         """The table rows that exact bounds visit for one sample. Counting stops past the limit."""

@@ -128,7 +128,8 @@ class _Builder:
         atoms, true, length = literals // 2, literals[:, :, None] % 2, literals.shape[1]
         if length == 1:
             weights = weights * (2 * true[:, 0] - 1)
-            return self.add_effect(atoms[:, 0], weights, weights)
+            self.add_effect(atoms[:, 0], weights, weights)
+            return
         if length == 2:
             for one, other in itertools.permutations(range(2)):
                 self.add_distinct(literals[:, [one]], weights * (1 - true[:, other]))

@@ -1,7 +1,7 @@
 """A Markov logic network whose atoms may carry sensor logits."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,7 @@ from lipsense.reasoning.syntax import MAX_WEIGHT, Source, atom_name, split_atom
 from lipsense.reasoning.tree import JunctionTree, as_array
 
 MAX_LOGIT = 1e9  # a larger one would round the other logits of its world away
+_STEPS, _STEPS_BESIDE_A_TREE = 1 << 30, 1 << 23  # for all local bounds of a sample, by default
 Names = Sequence[str]
 
 
@@ -36,12 +37,20 @@ def _listed(names: Names) -> list[str]:
     return [names] if isinstance(names, str) else list(names)
 
 
+def _one_database(text: str, name: str) -> Source:
+    first, *others = Source.databases(text, name)
+    if others:
+        cause = "several databases (---) need KnowledgeBase.read_all"
+        raise first.error(others[0].statements[0], cause)
+    return first
+
+
 class KnowledgeBase:
     """P(world) is proportional to exp(weights of its true formulas + logits of its true sensors).
 
     `atoms` names the ground atoms in column order, and `sensors` those that take a logit. `weights`
-    has one entry for each soft formula of the file, and for each copy that its '+' variables stand for.
-    Results are float64 whatever the input's dtype. Rules that are not `tractable` give only `bounds`.
+    has one entry for each soft formula of the file, or for each constant of its '+' variables.
+    Results are float64 whatever the input's dtype. Rules that are not `tractable` only give bounds.
     """
 
     def __init__(
@@ -63,12 +72,7 @@ class KnowledgeBase:
             self._tree = compile_tree(program, rules.name)
             self._depth = len(self.atoms) + len(program.weights) + self._tree.rows
         except TooWideError as error:
-            from lipsense.reasoning.satisfying import (
-                check_satisfiable,  # SciPy's solver loads slowly
-            )
-
             self._too_wide = str(error)
-            check_satisfiable(program, rules.name)
 
     @classmethod
     def parse(
@@ -85,7 +89,7 @@ class KnowledgeBase:
         `evidence` is the text of a .db file. An atom that it omits is unknown, or false if its
         predicate is in `closed_world` and it is no sensor.
         """
-        facts = Source.parse(evidence, "evidence", "evidence")
+        facts = _one_database(evidence, "evidence")
         return cls(Source.parse(text, source, "rules"), sensors, facts, closed_world)
 
     @classmethod
@@ -99,8 +103,22 @@ class KnowledgeBase:
     ) -> "KnowledgeBase":
         """`parse` UTF-8 files."""
         rules = Source.parse(read_text(path), str(path), "rules")
-        facts = Source.parse(read_text(evidence) if evidence else "", str(evidence), "evidence")
+        facts = _one_database(read_text(evidence) if evidence else "", str(evidence))
         return cls(rules, sensors, facts, closed_world)
+
+    @classmethod
+    def read_all(
+        cls,
+        path: str | Path,
+        sensors: Names | None = None,
+        *,
+        evidence: str | Path | None = None,
+        closed_world: Names = (),
+    ) -> Iterator["KnowledgeBase"]:
+        """`read`, once for each database between the evidence file's `---` lines."""
+        rules = Source.parse(read_text(path), str(path), "rules")
+        databases = Source.databases(read_text(evidence) if evidence else "", str(evidence))
+        return (cls(rules, sensors, facts, closed_world) for facts in databases)
 
     @property
     def tractable(self) -> bool:
@@ -238,7 +256,12 @@ class KnowledgeBase:
 
     @functools.cached_property
     def _local(self) -> LocalBounder:
-        return LocalBounder(self.program)
+        if self._tree:
+            return LocalBounder(self.program, _STEPS_BESIDE_A_TREE)
+        from lipsense.reasoning.satisfying import check_satisfiable  # SciPy's solver loads slowly
+
+        check_satisfiable(self.program, self._rules.name)
+        return LocalBounder(self.program, _STEPS)
 
     def _settled(self) -> Array:
         """[atoms]: 1 or -1 for those that are known to be true or false, else 0."""
@@ -259,12 +282,13 @@ class KnowledgeBase:
     ) -> tuple[Tensor, str]:
         """Lower bounds on the log-odds for each atom and against it, in turn, and their method."""
 
-        def local() -> Tensor:
-            ends = self._local.log_odds(atoms, as_array(lower), as_array(upper), steps)
+        box = as_array(lower), as_array(upper)
+
+        def in_turn(ends: Array) -> Tensor:
             return torch.from_numpy(ends * [1, -1]).flatten(1).to(lower.device)
 
         if method == "local" or not (self.tractable or method == "exact"):
-            return local(), "local"
+            return in_turn(self._local.log_odds(atoms, *box, steps)), "local"
         pairs: list[Pair] = [
             ((atom, value), (atom, not value)) for atom in atoms.tolist() for value in (True, False)
         ]
@@ -273,7 +297,15 @@ class KnowledgeBase:
         odds = self._bounder.lower_bounds(pairs, lower, upper, chosen)
         if best == "exact" or self._bounder.lossless:
             return odds, str(chosen)
-        return odds.maximum(local()), f"{chosen} + local"
+        name, zones = str(chosen), self._bounder.zones
+        if zones.affordable:
+            odds, name = odds.maximum(in_turn(zones.log_odds(atoms, *box))), f"{name} + zones"
+        if steps is not None or not zones.affordable:
+            odds, name = (
+                odds.maximum(in_turn(self._local.log_odds(atoms, *box, steps))),
+                f"{name} + local",
+            )
+        return odds, name
 
     def _checked(self, logits: Tensor | None) -> Tensor:
         if logits is None:

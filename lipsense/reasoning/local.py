@@ -11,7 +11,7 @@ from lipsense.reasoning.conjunctions import Conjunctions
 from lipsense.reasoning.formula import Program
 
 MAX_STEPS = 1 << 40
-_TOTAL_STEPS, _MOST_STEPS = 1 << 30, 1 << 22  # by default: for all atoms together, and for one
+_MOST_STEPS = 1 << 22  # for one atom, by default
 
 
 class Graph(NamedTuple):
@@ -26,9 +26,12 @@ class Graph(NamedTuple):
 
 
 class LocalBounder:
-    """Some world must obey the hard rules. See `walks` for the method."""
+    """Some world must obey the hard rules. See `walks` for the method.
 
-    def __init__(self, program: Program) -> None:
+    By default all atoms share `steps`: half evenly, and half by the size of their neighbourhoods.
+    """
+
+    def __init__(self, program: Program, steps: int) -> None:
         self._rules = rules = Conjunctions.of(program)
         sizes = [len(variable) for variable in program.variables]
         states, owner = np.cumsum([0, *sizes]), np.arange(len(sizes)).repeat(sizes)
@@ -53,16 +56,22 @@ class LocalBounder:
         ]
         parts = states, owner, links.indptr, links.indices, lengths.cumsum(), 2 * tested + true
         self._graph = Graph(*(part.astype(np.int32) for part in parts))
-        self._operations = self._by_variable(rules.terms) + links @ lengths[1:] + sizes + 16
-        self.default_steps = min(_MOST_STEPS, _TOTAL_STEPS // max(1, len(self._atoms)))
+        nearby = (links @ lengths[1:]).astype(int)  # the literals of each variable's conjunctions
+        self._operations = self._by_variable(rules.terms) + nearby + sizes + 16
+        share = steps // max(1, 2 * len(self._atoms)) + steps * nearby // max(1, 2 * nearby @ sizes)
+        self._default_steps = np.minimum(share, _MOST_STEPS)
 
     def log_odds(self, atoms: Array, lower: Array, upper: Array, steps: int | None) -> Array:
         """[batch, atoms, 2]: bounds on the log-odds of these open atoms, over a box of logits."""
-        steps = self.default_steps if steps is None else steps
+        states = self._state[atoms]
+        default = self._default_steps[self._graph.owner[states]]
+        allowed = default if steps is None else np.full(len(atoms), int(steps))
         out = np.empty((len(lower), len(atoms), 2))
         for box, found in zip(np.stack([lower, upper], 1), out, strict=True):
-            fixed = self._graph, *self._scores(box), int(steps)
-            over_samples("walks:bound_states", steps, fixed, self._state[atoms], found)
+            fixed = self._graph, *self._scores(box)
+            over_samples(
+                "walks:bound_states", allowed.max(initial=0), fixed, states, allowed, found
+            )
         return out
 
     def _by_variable(self, by_atom: Array) -> Array:
@@ -70,8 +79,8 @@ class LocalBounder:
         return np.bincount(variables, by_atom[self._atoms], len(self._graph.states) - 1)
 
     def _scores(self, box: Array) -> tuple[Array, Array, Array]:
-        """The conjunctions' weights, and as [states, 2] the range of each state's own score, without
-        its conjunctions and with them. Both ranges are widened by all rounding at that variable."""
+        """The conjunctions' weights, and as [states, 2] the range of each state's score without
+        its conjunctions and with them. Both are widened by all rounding at that variable."""
         rules, owner, size = self._rules, self._graph.owner, np.abs(box).max(0)
         # At this cost for a broken hard rule, all worlds that break one have a share under e^-750.
         scale = np.array([1, 2 * (rules.mass[:, 0].sum() + size.sum()) + len(owner) + 750])

@@ -54,8 +54,8 @@ class Propagation:
 
     def __init__(self, tree: JunctionTree, sensed: Array, max_product: bool) -> None:
         self.tree, self.max_product = tree, max_product
-        self._down = tree.tables[-1].slots.stop - len(tree.owner)
-        self._sensed = np.pad(sensed, (0, 2 * self._down))
+        self.down = tree.tables[-1].slots.stop - len(tree.owner)
+        self._sensed = np.pad(sensed, (0, 2 * self.down))
         alive = used_by_worlds(tree.circuit, tree.everything)[1]
         cuts = np.cumsum([len(table.keys) for table in tree.tables])[:-1]
         parts = zip(
@@ -64,7 +64,7 @@ class Propagation:
         self._tables: list[_CliqueCircuit] = []
         self._reader = np.full(len(self._sensed), -1)  # the table that has each column
         for table, kept, score in parts:
-            terms = np.column_stack([table.terms, table.keys + self._down])[kept]
+            terms = np.column_stack([table.terms, table.keys + self.down])[kept]
             columns, where, local = np.unique(terms, return_index=True, return_inverse=True)
             flat = Circuit.of(np.array([0, len(terms)]), [local.reshape(terms.shape)], score[kept])
             self._reader[columns] = len(self._tables)
@@ -83,7 +83,7 @@ class Propagation:
     @cached_property
     def schedule(self) -> Schedule:
         """Built on first use, because exact bounds on the whole tree never need it."""
-        upward = [([key + self._down for key in keys], keys) for keys in self._keys]
+        upward = [([key + self.down for key in keys], keys) for keys in self._keys]
         widths = (len(self.columns(keys[0])) * (len(keys) - 1) for both in upward for keys in both)
         if sum(widths) > MAX_STATES:
             raise InputError("the rules share too many states between their tables to be bounded")
@@ -100,7 +100,7 @@ class Propagation:
     def propagate(self, lower: Array, upper: Array, method: Method) -> tuple[Array, Array]:
         """Extends a box over the tree's inputs with an interval for each message's columns."""
         limit = np.maximum(-lower, upper).sum(1) + 2 * self.tree.span  # no log ratio is larger
-        lower, upper = (np.pad(end, ((0, 0), (0, 2 * self._down))) for end in (lower, upper))
+        lower, upper = (np.pad(end, ((0, 0), (0, 2 * self.down))) for end in (lower, upper))
         for column, table, rise, fall in self.schedule.messages:
             columns = self._tables[table].columns
             others = rise.a & rise.b  # a message leaves out the one that it answers
@@ -108,6 +108,12 @@ class Propagation:
             lower[:, column] = np.maximum(rise.lower_bound(*box, method), -limit)
             upper[:, column] = np.minimum(-fall.lower_bound(*box, method), limit)
         return lower, upper
+
+    def rows(self) -> list[tuple[Array, Array]]:
+        """Each table's possible rows: their scores, and the columns that each one adds up. The last
+        is the parent's message, which is `down` columns after the one that the table sends."""
+        flat = ((table.circuit.score, table.columns[table.circuit.terms]) for table in self._tables)
+        return [(score, terms.reshape(len(score), -1)) for score, terms in flat]
 
     def columns(self, atom: int) -> Array:
         return self._tables[self._reader[atom]].columns

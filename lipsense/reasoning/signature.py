@@ -25,6 +25,7 @@ from lipsense.reasoning.syntax import (
 MAX_ATOMS = 1_000_000
 MAX_RANGE = 100_000
 MAX_CLOSED = 100_000  # a larger closed-world predicate numbers only the atoms that are named
+_TYPED = 100
 Atom = tuple[str, tuple[str, ...]]  # a predicate and its constants
 
 
@@ -82,16 +83,7 @@ class Signature:
                 if sum(map(len, self.domains.values())) > 2 * MAX_RANGE:
                     raise source.error(domain, f"there are over {2 * MAX_RANGE} constants")
         declared = {kind for kind, constants in self.domains.items() if constants}
-        folded = {(kind, c.casefold()): c for kind in declared for c in self.domains[kind]}
-        for fact in evidence.of_kind("fact"):
-            for kind, term in self.typed(evidence, fact.children[1]):
-                alike = folded.setdefault((kind, unquoted(term).casefold()), unquoted(term))
-                if alike != unquoted(term) and unquoted(term) not in self.domains[kind]:
-                    cause = (
-                        f"{term} differs from {alike} only in letter case; declare it if it is new"
-                    )
-                    raise evidence.error(fact, cause)
-                self._add(kind, [unquoted(term)])
+        self._add_evidence(evidence, declared)
         for formula in rules.of_kind("soft", "hard"):
             for atom in (node for node in formula.iter_subtrees_topdown() if node.data == "atom"):
                 for kind, term in self.typed(rules, atom):
@@ -116,6 +108,25 @@ class Signature:
         stated = [(str(atom.children[0]), tuple(map(unquoted, terms(atom)))) for atom in facts]
         self._number_atoms(rules, [*stated, *sensors])
         self.stated = [int(self.number(name, self._places(name, each))) for name, each in stated]
+
+    def _add_evidence(self, evidence: Source, declared: set[str]) -> None:
+        """A new constant that differs from another only in letter case is taken for a slip, except
+        in an undeclared type with too many constants to have been typed."""
+        folded = {(kind, c.casefold()): c for kind in declared for c in self.domains[kind]}
+        slips: dict[str, InputError] = {}
+        for fact in evidence.of_kind("fact"):
+            for kind, term in self.typed(evidence, fact.children[1]):
+                if (constant := unquoted(term)) in self.domains.get(kind, ()):
+                    continue
+                if (alike := folded.setdefault((kind, constant.casefold()), constant)) != constant:
+                    cause = f"{term} differs from {alike} only in letter case"
+                    slips.setdefault(
+                        kind, evidence.error(fact, f"{cause}; declare it if it is new")
+                    )
+                self._add(kind, [constant])
+        for kind, error in slips.items():
+            if kind in declared or len(self.domains[kind]) <= _TYPED:
+                raise error
 
     def _number_atoms(self, rules: Source, named: list[Atom]) -> None:
         self.numbers: dict[str, range] = {}

@@ -1,6 +1,7 @@
 """The text of rule and evidence files: lark trees, and errors that name a line and a cause."""
 
 import functools
+import itertools
 import math
 import operator
 import re
@@ -16,7 +17,7 @@ from lipsense.errors import InputError
 MAX_CHARACTERS = 1 << 22
 MAX_DEPTH = 100
 MAX_WEIGHT = 1e9
-SEPARATOR = re.compile(r"\s*---+\s*$")  # a line between two databases
+MAX_DATABASES = 10_000
 
 _UNSUPPORTED = {
     r"^\s*#": "directives other than #fixweight",
@@ -191,8 +192,6 @@ class Source:
             cause = f"cannot read {line.strip()[:80]!r} from column {error.column}"
             if known := [what for form, what in _UNSUPPORTED.items() if re.search(form, line)]:
                 cause = f"{known[0]} are not supported; {cause}"
-            if kind == "evidence" and SEPARATOR.match(line):
-                cause = "it holds several databases; give one part of `databases(text)` at a time"
             raise InputError(f"{name}, line {error.line}: {cause}") from None
         for statement in source.statements:
             level = [statement]
@@ -207,6 +206,20 @@ class Source:
             source.closed.append(str(declaration.children[0].children[0]))
         _find_variables(source)
         return source
+
+    @classmethod
+    def databases(cls, text: str, name: str) -> list["Source"]:
+        """The parts of an evidence file between its `---` lines, without the empty ones."""
+        whole = cls.parse(text, name, "evidence")
+        if not whole.of_kind("separator"):
+            return [whole]
+        runs = itertools.groupby(whole.statements, lambda line: line.data == "separator")
+        parts = [list(lines) for separates, lines in runs if not separates]
+        if len(parts) > MAX_DATABASES:
+            raise InputError(f"{name} holds more than {MAX_DATABASES} databases")
+        texts = (whole.text[part[0].meta.start_pos : part[-1].meta.end_pos] for part in parts)
+        found = [cls(each, name, part, []) for each, part in zip(texts, parts, strict=True)]
+        return found or [cls("", name, [], [])]
 
     def error(self, node: Node, cause: str) -> InputError:
         return InputError(f"{self.name}, line {node.meta.line}: {cause}")

@@ -18,7 +18,8 @@ from lipsense.reasoning import local
 from lipsense.reasoning.circuit import Array
 from lipsense.reasoning.local import Graph
 
-compiled = compiler(local.__file__, nogil=True)
+allocating = compiler(local.__file__, nogil=True)
+compiled = compiler(local.__file__, nogil=True, _nrt=False)  # counts no references to arrays
 
 MAX_DEPTH = 256
 _STRONG = 4.0  # in sharing out the work, no weight counts for more
@@ -186,9 +187,9 @@ def _log_odds(
     return -most, -least, undecided
 
 
-@compiled
+@allocating
 def bound_states(
-    g: Graph, weights: Array, own: Array, extreme: Array, steps: int, states: Array, out: Array
+    g: Graph, weights: Array, own: Array, extreme: Array, states: Array, steps: Array, out: Array
 ) -> None:
     """For each state, walks with a falling threshold until `steps` are spent, or more would not
     help. The bounds of all rounds hold, so they are intersected."""
@@ -198,7 +199,7 @@ def bound_states(
     w = Walk(weights, own, extreme, *pins, *assumed, np.zeros(2, np.int64), np.zeros(3))
     for index in range(len(states)):
         state, depth = np.int64(states[index]), np.int64(0)
-        w.counts[_STEPS], threshold = steps, 1.0
+        w.counts[_STEPS], threshold = steps[index], 1.0
         low, high, undecided = _log_odds(g, w, state, np.float64(-1), depth)
         while undecided and w.counts[_STEPS] > 0 and low < 40 and high > -40:
             w.gains[_THRESHOLD], w.gains[_SKIPPED], w.gains[_LARGEST] = threshold, 0.0, 0.0

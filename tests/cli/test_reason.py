@@ -87,3 +87,29 @@ def test_learning_from_a_database(reason):
     evidence = "\n".join([f"Smokes(P{n})" for n in range(40)] + [f"Cough(P{n})" for n in range(30)])
     text = reason("--learn", "Cough", evidence=evidence)
     assert float(text.splitlines()[-1].split()[0]) == pytest.approx(math.log(3), abs=0.01)
+
+
+def test_several_databases_are_answered_and_learned_from(reason):
+    rules = "Has(item, kind)\nGood(item)\n0 Has(x, +k) ^ Good(x)\n"
+    first = [f"Has(I{n}, A)" for n in range(40)] + [f"Good(I{n})" for n in range(30)]
+    second = [f"Has(I{n}, {'AB'[n % 2]})" for n in range(40)] + [f"Good(I{n})" for n in range(8)]
+    evidence = "\n".join([*first, "---", *second])
+    lines = reason("--learn", "Good", rules=rules, evidence=evidence).splitlines()[2:]
+    assert [line.split(None, 1)[1] for line in lines] == [f"Has(x, {k}) ^ Good(x)" for k in "AB"]
+    weights = [float(line.split()[0]) for line in lines]
+    assert weights == pytest.approx([math.log(34 / 26), math.log(4 / 16)], abs=0.01)
+    found = rows(reason("-q", "Good(I9)", "--csv", rules=rules, evidence=evidence))
+    assert [(row["database"], float(row["probability"])) for row in found] == [("1", 1), ("2", 0.5)]
+
+
+def test_rules_too_wide_for_exact_inference_get_bounds(reason):
+    rules, options = "t = {1, ..., 40}\nP(t)\n0.01 P(x) <=> P(y)", ("-q", "P(1)", "--csv")
+    rough, fine = (
+        rows(reason(*options, "--steps", n, rules=rules, evidence=""))[0] for n in (0, 10**5)
+    )
+    assert list(fine) == ["atom", "lower", "upper", "method"] and fine["method"] == "local"
+    ends = [
+        float(row[end])
+        for row, end in [(rough, "lower"), (fine, "lower"), (fine, "upper"), (rough, "upper")]
+    ]
+    assert ends[0] < ends[1] < 0.5 < ends[2] < ends[3]  # by symmetry the marginal is a half

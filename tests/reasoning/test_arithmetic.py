@@ -1,6 +1,8 @@
 """Arithmetic in formulas, against Python's."""
 
 import itertools
+import random
+import re
 
 import pytest
 import torch
@@ -26,6 +28,8 @@ def true_atoms(kb, logits=None):
         ("x = y-1", lambda x, y: x == y - 1),
         ("x = 1-y", lambda x, y: x == 1 - y),
         ("x = 2*y-1-1", lambda x, y: x == 2 * y - 2),
+        ("x = (y-1)*2", lambda x, y: x == (y - 1) * 2),
+        ("x = 2-(1-y)", lambda x, y: x == 1 + y),
         ("x - y / 2 = 0", lambda x, y: x - y // 2 == 0),
         ("x = (y - 1) % 3 * 2 - 2", lambda x, y: x == (y - 1) % 3 * 2 - 2),
         ("y != 0 ^ x % y = 0", lambda x, y: y and x % y == 0),
@@ -71,8 +75,8 @@ def test_two_numbers_of_15_digits_add_up():
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
-        ("P(x, y) => P(x + 1, y).", "outside its domain, or has no value, at x = 3, y = -2"),
-        ("P(x, y) => Is(x / y).", "has no value, at x = -2, y = 0"),
+        ("P(x, y) => P(x + 1, y).", "outside its domain, or has no value, x = 3, y = -2"),
+        ("P(x, y) => Is(x / y).", "has no value, x = -2, y = 0"),
         ("P(x, x) => x * 999999999999 * 999999999999 > 0.", "has no value"),
         ("Is(x + 1).", "the variable x is in no atom"),
         ("P(x, x) => Called(x + 1).", "which a name is not"),
@@ -85,3 +89,21 @@ def test_two_numbers_of_15_digits_add_up():
 def test_errors(line, cause):
     with pytest.raises(InputError, match=f"line 7: .*{cause}"):
         KnowledgeBase.parse(HEAD + line)
+
+
+def test_random_terms_in_any_spacing():
+    rng = random.Random(0)
+
+    def term(depth):
+        if not depth or rng.random() < 0.2:
+            return rng.choice("xy123")
+        symbol, gap = rng.choice("+--*/%"), rng.choice(["", "", " "])
+        right = rng.choice("23") if symbol in "/%" else term(depth - 1)
+        return rng.choice(["{}", "({})"]).format(term(depth - 1) + gap + symbol + gap + right)
+
+    for text in (term(3) for _ in range(60)):
+        mark = rng.choice(["", "?"])
+        formula = re.sub("[xy]", rf"{mark}\g<0>", f"P(x, y) ^ x = 3 ^ y = -2 => Is(({text}) % 40).")
+        kb = KnowledgeBase.parse(HEAD + formula, evidence="P(3, -2)")
+        expected = eval(text.replace("/", "//"), {"x": 3, "y": -2}) % 40
+        assert f"Is({expected})" in true_atoms(kb), formula

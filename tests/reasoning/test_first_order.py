@@ -103,7 +103,7 @@ def test_evidence_brings_constants_and_closes_the_world():
         ("Smokes(ann)", "line 1: ann differs from Ann only in letter case"),
         ("0.6 Smokes(Ann)", "line 1: soft evidence"),
         ("Drinks(Ann)", "line 1: predicate Drinks is not declared"),
-        ("Smokes(Ann)\n---\nSmokes(Bob)", "line 2: several databases"),
+        ("Smokes(Ann)\n---\nSmokes(Bob)", "line 3: several databases"),
         ("Knows(Bob, Bob)", "line 5: the hard rule contradicts itself or the evidence, x = Bob"),
         ("Best(Ann)\nBest(Bob)", r"makes 2 of the atoms Best\(!\) true"),
         ("!Best(Ann)\n!Best(Bob)", "makes 0 of the atoms"),

@@ -127,7 +127,7 @@ def test_costly_work_is_refused():
     cells = [(row, column) for row in range(30) for column in range(30)]
     lines = [f"1 On({r},{c}) <=> On({r + d},{c + 1 - d})" for r, c in cells for d in (0, 1)]
     with pytest.raises(InputError, match="variables together"):
-        KnowledgeBase.parse("\n".join(["On(row, column)", *lines]))
+        KnowledgeBase.parse("\n".join(["On(row, column)", *lines])).marginals()
     wide, zeros = KnowledgeBase.parse("d = {1, ..., 4000}\nP(d!)"), torch.zeros(1, 4000)
     with pytest.raises(InputError, match="fewer atoms"):
         wide.bounds(zeros, zeros + 1)
@@ -135,7 +135,7 @@ def test_costly_work_is_refused():
     kb, logits = KnowledgeBase.parse("\n".join(ring)), torch.zeros(1, 40)
     with pytest.raises(InputError, match="lagrangian"):
         kb.bounds(logits - 1, logits + 1, "exact")
-    assert kb.bounds(logits, logits + 0.01, atoms="A0").method == "lagrangian"
+    assert kb.bounds(logits, logits + 0.01, atoms="A0").method == "lagrangian + zones"
 
 
 def test_reference_cases(reference):

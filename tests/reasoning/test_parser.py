@@ -60,8 +60,8 @@ def test_exactly_one_for_each_value_of_the_other_arguments():
         ("Is(A) v Is(B)", "line 3: a formula needs a weight"),
         ("Is(A)", "line 3: a formula needs a weight"),
         ("1 Is(A).", "line 3: formulas with both a weight"),
-        ("1 Is(+x)", "line 3: per-constant weights"),
-        ("1 Is(?x)", "line 3: variables marked"),
+        ("1 Is(+A)", "line 3: '.' goes before a variable"),
+        ("1 Is(?x) ^ Is(y)", "line 3: y is not in the domain"),
         ("1 *Is(x)", "line 3: sign templates"),
         ("1 Is(mother(x))", "line 3: functions"),
         ("1 Is(x) ^ Is(y) ^ x < y", "line 3: x is not an integer"),
@@ -83,7 +83,7 @@ def test_exactly_one_for_each_value_of_the_other_arguments():
         ("Has(u)", "line 3: the type u has no constants"),
         ("Is(A).\n!Is(A).", "contradict"),
         ("1 " + "!(" * 10_000 + "Is(A)" + ")" * 10_000, "line 3: the formula is nested"),
-        ("Big(" + ", ".join("t" * 26) + ")", "line 3: the rules have more than 100000"),
+        ("Big(" + ", ".join("t" * 26) + ")", "line 3: the rules have more than 1000000"),
         (
             "R(t, t, t)\n1 "
             + " v ".join(f"R({a},{b},{c})" for a in "ABC" for b in "ABC" for c in "ABC"),
@@ -94,7 +94,7 @@ def test_exactly_one_for_each_value_of_the_other_arguments():
 )
 def test_errors_name_the_line_and_the_cause(line, cause):
     with pytest.raises(InputError, match=cause):
-        KnowledgeBase.parse(HEAD + line)
+        KnowledgeBase.parse(HEAD + line).marginals()
 
 
 def test_errors_name_the_file(tmp_path):

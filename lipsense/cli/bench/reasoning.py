@@ -1,6 +1,7 @@
 """Marginals beside pgmpy's variable elimination, and bounds on large networks."""
 
 import functools
+import random
 from typing import Any
 
 import torch
@@ -13,8 +14,13 @@ _seconds = functools.partial(median_seconds, device=torch.device("cpu"))
 
 
 def _chain(length: int) -> KnowledgeBase:
-    links = [f"1.5 A{i} <=> A{i + 1}" for i in range(length - 1)]
-    return KnowledgeBase.parse("\n".join([f"A{i}" for i in range(length)] + links))
+    return _linked([(i, i + 1) for i in range(length - 1)], [1.5] * (length - 1))
+
+
+def _linked(links: list[tuple[int, int]], weights: list[float]) -> KnowledgeBase:
+    atoms = [f"A{i}" for i in range(1 + max(map(max, links)))]
+    formulas = [f"{w} A{a} <=> A{b}" for w, (a, b) in zip(weights, links, strict=True)]
+    return KnowledgeBase.parse("\n".join(atoms + formulas))
 
 
 def _logits(kb: KnowledgeBase, batch: int) -> torch.Tensor:
@@ -68,7 +74,50 @@ def bounds() -> list[dict[str, Any]]:
     ]
 
 
+def _reached_width(kb: KnowledgeBase, lower: torch.Tensor, upper: torch.Tensor) -> float:
+    """The mean range of one sample's marginals over the corners that their gradients lead to.
+    The exact bounds are at least this wide."""
+    ends = []
+    for sign in -1, 1:
+        z = ((lower + upper) / 2).repeat(len(kb.atoms), 1)
+        for _ in range(6):
+            own = kb.marginals(z.requires_grad_()).diagonal()
+            z = upper.where(sign * torch.autograd.grad(own.sum(), z)[0] > 0, lower)
+        ends.append(kb.marginals(z).diagonal())
+    return (ends[1] - ends[0]).mean().item()
+
+
+def loops() -> list[dict[str, Any]]:
+    """Default bounds on every atom, for one sample whose logits may each move by 0.5."""
+    ring = [(i, (i + 1) % 200) for i in range(200)]
+    ladder = [(i, i + 2) for i in range(198)] + [(i, i + 1) for i in range(0, 200, 2)]
+    grid = [(i, i + 30) for i in range(870)] + [(i, i + 1) for i in range(900) if i % 30 < 29]
+    signs, rows = random.Random(0).choices([-1, 1], k=len(grid)), []
+    networks: dict[str, tuple[KnowledgeBase, list[int | None]]] = {
+        "ring of 200, weights 1.5": (_linked(ring, [1.5] * len(ring)), [None]),
+        "ladder of 200, weights 1.5": (_linked(ladder, [1.5] * len(ladder)), [None]),
+        "ladder of 200, weights ±3": (
+            _linked(ladder, [3 * s for s in signs[: len(ladder)]]),
+            [None],
+        ),
+        "30 x 30 grid, weights ±1": (_linked(grid, list(signs)), [0, 1000, 100_000]),
+    }
+    for name, (kb, budgets) in networks.items():
+        z = _logits(kb, 1)
+        for steps in budgets:
+            job = functools.partial(kb.bounds, z - 0.5, z + 0.5, steps=steps)
+            low, high = found = job()
+            method = found.method + f", {steps} steps" * (steps is not None)
+            row = {"rules": name, "method": method, "seconds": _seconds(job)}
+            row["mean width"] = (high - low).mean().item()
+            if kb.tractable:
+                row["reached at corners"] = _reached_width(kb, z - 0.5, z + 0.5)
+            rows.append(row)
+    return rows
+
+
 def tables(device: torch.device) -> Tables:
     """Reasoning always runs on the CPU."""
     yield "Microseconds for one sample's marginals", marginals()
     yield "Bounds on large networks", bounds()
+    yield "Bounds on networks with loops", loops()
