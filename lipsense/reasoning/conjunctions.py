@@ -138,7 +138,7 @@ class _Builder:
         self.found[length].append((literals, weights))
 
     def merged(self) -> Conjunctions:
-        tables, totals = [], [np.zeros((0, 2))]
+        tables, totals = list[Array](), list[Array]([np.zeros((0, 2))])
         for parts in self.found.values():
             literals, weights = (np.concatenate(each) for each in zip(*parts, strict=True))
             ids = row_ids(literals)

@@ -109,7 +109,8 @@ class Instances:
             for column, (node, types, bound) in enumerate(literals)
             if node.data == "atom" and node.children[0] in signature.closed and not bound
             if all(
-                len(types[t]) == 1 if is_variable(t) else isinstance(t, str) for t in terms(node)
+                len(types[str(t)]) == 1 if is_variable(t) else isinstance(t, str)
+                for t in terms(node)
             )
         ]
         for column, node in closed[:_MAX_JOINS]:

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import re
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -91,6 +92,11 @@ class Signature:
                         continue
                     if kind in declared and unquoted(term) not in self.domains[kind]:
                         raise rules.error(atom, f"{unquoted(term)} is not in the domain {kind}")
+                    if re.fullmatch(r"[a-z]\d*", term) and term not in self.domains.get(kind, ()):
+                        cause = (
+                            f'other variables have a "?"; write ?{term}, or "{term}" for a constant'
+                        )
+                        raise rules.error(atom, cause)
                     self._add(kind, [unquoted(term)])
         for predicate in self.predicates.values():
             for kind in predicate.types:

@@ -128,12 +128,12 @@ def _split_hyphens(formula: Node, lower_case: bool) -> None:
     """Names may hold hyphens, so `i-1` arrives as one token. This makes it a subtraction inside
     a longer term, and wherever it joins only integers and variables of the formula."""
     variables = {str(node.children[0]) for node in _nodes(formula, "argument", "marked")}
-    for node in _nodes(formula, "argument", "comparison", "term"):
+    for node in _nodes(formula, "argument", "marked", "comparison", "term"):
         children: list[Any] = []
         for child in node.children:
             plain = isinstance(child, Token) and child.type != "STRING"
-            parts = re.split(r"(?<=\w)(-)(?=\w)", child) if plain else []
-            names = [part for part in parts[::2] if not part.isdigit()]
+            parts = re.split(r"(?<=\w)(-)(?=-?\w)", child) if plain else []
+            names = [part for part in parts[::2] if not part.lstrip("-").isdigit()]
             tokens = [Token("CONSTANT", part) for part in parts]
             joins = lower_case and names and all(n[0].islower() and n in variables for n in names)
             if len(parts) > 1 and node.data == "term":
@@ -159,7 +159,7 @@ def _find_variables(source: "Source") -> None:
                     token.type = "VARIABLE"
             if node.data == "marked":
                 if not is_variable(token := node.children[0]):
-                    raise source.error(formula, f"'+' goes before a variable, and {token} is none")
+                    raise source.error(formula, "'+' goes before a variable, on its own")
                 node.data, node.children, token.type = "argument", [token, None], "MARKED"
 
 
@@ -251,7 +251,8 @@ class Source:
         A formula is written once for each of its `copies`, the constants of its '+' variables.
         """
         formulas, given, edits = self.of_kind("soft"), iter(weights), []
-        for soft, each in zip(formulas, copies or [[{}]] * len(formulas), strict=True):
+        copies = copies or [[{}] for _ in formulas]
+        for soft, each in zip(formulas, copies, strict=True):
             lines = [self._copy(soft, next(given), constants) for constants in each]
             if not self.is_fixed(soft):
                 edits.append((soft.meta.start_pos, soft.meta.end_pos, "\n".join(lines)))

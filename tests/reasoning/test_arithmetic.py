@@ -30,6 +30,7 @@ def true_atoms(kb, logits=None):
         ("x = 2*y-1-1", lambda x, y: x == 2 * y - 2),
         ("x = (y-1)*2", lambda x, y: x == (y - 1) * 2),
         ("x = 2-(1-y)", lambda x, y: x == 1 + y),
+        ("x = y--1 v x = y- 2", lambda x, y: x in (y + 1, y - 2)),
         ("x - y / 2 = 0", lambda x, y: x - y // 2 == 0),
         ("x = (y - 1) % 3 * 2 - 2", lambda x, y: x == (y - 1) % 3 * 2 - 2),
         ("y != 0 ^ x % y = 0", lambda x, y: y and x % y == 0),

@@ -116,6 +116,7 @@ def test_each_database_is_a_network_of_its_own(tmp_path):
     [
         ("1 EXIST y (Knows(x, +y))", "cannot have a '.'"),
         ("#fixweight\nSmokes(x).", "cannot read"),
+        ("1 Smokes(?x)\n1 Smokes(y)", "line 4: other variables have a"),
         ("Other(?x)", "needs a weight"),
         ("Other(+x)", "needs a weight"),
         ("1 Smokes|Knows(x)", "literal groups"),
