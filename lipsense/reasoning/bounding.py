@@ -18,6 +18,7 @@ AFFORDABLE_COST = 1 << 17
 MAX_EXACT_COST = 1 << 28
 _WHOLE_TREE_COST = 1 << 16  # in one Lagrangian step of every odds
 _LAGRANGIAN_PASSES = 400  # over all rows, for bounds through messages
+_MESSAGE_COST = 1 << 21  # in one Lagrangian step of every message
 Pair = tuple[Event, Event]
 
 
@@ -40,6 +41,11 @@ class Bounder:
     def lossless(self) -> bool:
         """Whether the intervals of the tree's messages lose nothing."""
         return self._propagation.lossless
+
+    @property
+    def messages_affordable(self) -> bool:
+        """Whether the messages have few enough states for each to be bounded."""
+        return sum(len(t.slots) * len(t.keys) for t in self.tree.tables[:-1]) <= _MESSAGE_COST
 
     @functools.cached_property
     def zones(self) -> Zones:

@@ -256,12 +256,12 @@ class KnowledgeBase:
 
     @functools.cached_property
     def _local(self) -> LocalBounder:
-        if self._tree:
-            return LocalBounder(self.program, _STEPS_BESIDE_A_TREE)
-        from lipsense.reasoning.satisfying import check_satisfiable  # SciPy's solver loads slowly
+        if not self.tractable:
+            from lipsense.reasoning.satisfying import check_satisfiable  # slow to load
 
-        check_satisfiable(self.program, self._rules.name)
-        return LocalBounder(self.program, _STEPS)
+            check_satisfiable(self.program, self._rules.name)
+        alone = not (self.tractable and self._bounder.messages_affordable)
+        return LocalBounder(self.program, _STEPS if alone else _STEPS_BESIDE_A_TREE)
 
     def _settled(self) -> Array:
         """[atoms]: 1 or -1 for those that are known to be true or false, else 0."""
@@ -281,30 +281,32 @@ class KnowledgeBase:
         steps: int | None,
     ) -> tuple[Tensor, str]:
         """Lower bounds on the log-odds for each atom and against it, in turn, and their method."""
-
         box = as_array(lower), as_array(upper)
 
         def in_turn(ends: Array) -> Tensor:
             return torch.from_numpy(ends * [1, -1]).flatten(1).to(lower.device)
 
+        def local() -> Tensor:
+            return in_turn(self._local.log_odds(atoms, *box, steps))
+
         if method == "local" or not (self.tractable or method == "exact"):
-            return in_turn(self._local.log_odds(atoms, *box, steps)), "local"
+            return local(), "local"
         pairs: list[Pair] = [
             ((atom, value), (atom, not value)) for atom in atoms.tolist() for value in (True, False)
         ]
         best = method if method == "exact" else self._bounder.best_method(pairs)
         chosen = Method(method or best, branches)
+        lossy = best != "exact" and not self._bounder.lossless
+        if lossy and not (method or branches or self._bounder.messages_affordable):
+            return local(), "local"
         odds = self._bounder.lower_bounds(pairs, lower, upper, chosen)
-        if best == "exact" or self._bounder.lossless:
+        if not lossy:
             return odds, str(chosen)
         name, zones = str(chosen), self._bounder.zones
         if zones.affordable:
             odds, name = odds.maximum(in_turn(zones.log_odds(atoms, *box))), f"{name} + zones"
         if steps is not None or not zones.affordable:
-            odds, name = (
-                odds.maximum(in_turn(self._local.log_odds(atoms, *box, steps))),
-                f"{name} + local",
-            )
+            odds, name = odds.maximum(local()), f"{name} + local"
         return odds, name
 
     def _checked(self, logits: Tensor | None) -> Tensor:

@@ -1,5 +1,7 @@
 """Checks that some world obeys the hard rules, where no junction tree can tell."""
 
+import itertools
+
 import numpy as np
 from scipy import optimize, sparse
 
@@ -8,6 +10,7 @@ from lipsense.reasoning.circuit import Array
 from lipsense.reasoning.formula import FALSE, TRUE, Formula, Program
 
 MAX_SECONDS = 30
+_SHORT, _ROUNDS = 6, 4  # the literals in a rule, and the passes over the rules
 Literals = tuple[Array, bool]  # one unknown for each rule of a group, and whether it is true
 
 
@@ -19,6 +22,27 @@ def _obeys(program: Program, world: Array) -> bool:
         for group in program.groups
         if group.weights is None
     ) and all(1 - optional <= count <= 1 for count, optional in counts)
+
+
+def _propagate(program: Program, source: str) -> None:
+    """Follows what short hard rules force, atom by atom, and names a rule that this breaks."""
+    truth = np.zeros(len(program.atoms), np.int8)
+    short = [g for g in program.groups if g.weights is None and g.atoms.shape[1] <= _SHORT]
+    for group in short * _ROUNDS:
+        values = truth[group.atoms].T.copy()
+        if len(broken := group.atoms[group.formula.truth(values.__getitem__) == FALSE]):
+            forced = ("!" * int(truth[a] < 0) + program.atoms[a] for a in broken[0] if truth[a])
+            atoms = " and ".join(forced)
+            raise InputError(
+                f"{source}, line {group.line}: the hard rules and the evidence force {atoms}, "
+                "which contradicts this rule"
+            )
+        for column, value in itertools.product(range(len(values)), (TRUE, FALSE)):
+            trial = values[:, unknown := values[column] == 0]
+            trial[column] = value
+            truth[
+                group.atoms[unknown, column][group.formula.truth(trial.__getitem__) == FALSE]
+            ] = -value
 
 
 class _Clauses:
@@ -74,11 +98,12 @@ class _Clauses:
 
 
 def check_satisfiable(program: Program, source: str) -> None:
-    """Tries the world with the fewest true atoms, and then asks an integer solver for one."""
+    """Tries the world with the fewest true atoms, then unit propagation, then an integer solver."""
     world = np.zeros(len(program.atoms), bool)
     world[[variable.atoms[0] for variable in program.variables if not variable.optional]] = True
     if all(group.weights is not None for group in program.groups) or _obeys(program, world):
         return
+    _propagate(program, source)
     result = _Clauses(program).solve()
     if result.status == 2:
         raise program.contradiction(source)

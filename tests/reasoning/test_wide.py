@@ -11,7 +11,6 @@ from torch.testing import assert_close
 from lipsense import InputError, KnowledgeBase
 from lipsense.reasoning import bounding, compiler, conjunctions, zones
 from lipsense.reasoning.local import LocalBounder
-from lipsense.reasoning.satisfying import check_satisfiable
 
 
 def encloses(bounds, truth):
@@ -118,7 +117,6 @@ def test_the_solver_and_the_tree_agree_on_contradictions(monkeypatch):
                 outcomes.append(False)
         seen.add(tuple(outcomes))
     assert seen == {(True, True), (False, False)}
-    check_satisfiable(KnowledgeBase.parse("A\n1 A").program, "rules")
 
 
 def zone_bounds(kb, lower, upper):
@@ -166,3 +164,21 @@ def test_a_ring_and_a_ladder_of_200_sensors(links):
     found = kb.bounds(z - 0.5, z + 0.5)
     assert encloses(found, torch.stack(exact))
     assert_close(tuple(found), exact, atol=1e-6, rtol=0)
+
+
+@pytest.mark.parametrize(("width", "method"), [(3, "lagrangian + local"), (10, "local")])
+def test_grids_with_a_sensor_on_every_atom(width, method):
+    across = [(i, i + 1) for i in range(100 // width * width) if (i + 1) % width]
+    kb = linked(across + [(i, i + width) for i in range(across[-1][1] + 1 - width)], [0.5] * 200)
+    z = 2 * torch.randn(1, len(kb.atoms)).double()
+    exact = torch.cat([kb.marginals(z - 0.5), kb.marginals(z + 0.5)])
+    low, high = found = kb.bounds(z - 0.5, z + 0.5, steps=20_000)
+    assert found.method == method and encloses(found, exact)
+    assert (high - low).sum() < 1.2 * exact.diff(dim=0).sum()
+
+
+def test_a_contradiction_in_a_wide_network_names_a_rule(monkeypatch):
+    monkeypatch.setattr(compiler, "MAX_VARIABLES", 0)
+    text = "t = {1, ..., 40}\nP(t)\nQ(t)\n1 Q(x) ^ Q(y)\nP(1).\nP(x) => Q(x).\n!Q(1) v !P(1)."
+    with pytest.raises(InputError, match=r"line 7: .* force Q\(1\) and P\(1\)"):
+        KnowledgeBase.parse(text).bounds()
