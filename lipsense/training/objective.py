@@ -36,7 +36,7 @@ class Objective(nn.Module):
         with_bias: bool = False,
     ) -> None:
         super().__init__()
-        if learn and not len(reasoner.kb.weights):
+        if learn and len(reasoner.kb.weights) == len(reasoner.kb.program.fixed):
             raise InputError("the rules have no soft formula whose weight could be learned")
         self.weights = nn.Parameter(reasoner.kb.weights.to(device)) if learn else None
         self.reasoner, count = reasoner, len(reasoner.class_atoms)
@@ -105,11 +105,19 @@ class Objective(nn.Module):
         if self.constant:
             slopes, offsets = (each.expand(len(logits), *each.shape[1:]) for each in self.constant)
         else:
-            slopes, offsets = self.reasoner.linearise(logits, self.weights)
+            slopes, offsets = self.reasoner.linearise(logits, self._weights())
         if ties:
             offsets = offsets + (slopes[:, :, ties.sensors] * tied[:, None]).sum(2)
             slopes = slopes.index_fill(2, torch.tensor(ties.sensors, device=slopes.device), 0)
         return slopes[:, :, :outputs], offsets
+
+    def _weights(self) -> Tensor | None:
+        """No gradient reaches a weight that the rule file fixes."""
+        if self.weights is None or not (fixed := list(self.reasoner.kb.program.fixed)):
+            return self.weights
+        weights = self.weights.clone()
+        weights[fixed] = self.reasoner.kb.weights[fixed].to(weights.device)
+        return weights
 
     def _signs(self, values: Tensor, logits: Tensor, rivals: int) -> tuple[Tensor, Tensor]:
         """The attributes' margins, padded with satisfied ones to whole views of `rivals` each."""

@@ -14,6 +14,7 @@ import lipsense
 from lipsense import InputError, KnowledgeBase, Reasoner, cli, rules
 from lipsense.data import load_dataset
 from lipsense.reasoning.attributes import Attributes
+from lipsense.training.objective import Objective
 
 CHECKPOINTS = Path(__file__).parents[2] / "experiments/checkpoints"
 ANIMALS = {"Cat": [], "Horse": ["Hooves"], "Tiger": ["Stripes"], "Zebra": ["Hooves", "Stripes"]}
@@ -86,6 +87,13 @@ def test_what_a_class_implies():
     found = attributes.accuracies(torch.ones(4, 7), values)
     assert found.keys() == {"Fur", "Wet"}
     assert found["Fur"] == {"accuracy": 0.75, "balanced": 0.5, "majority": 0.75}
+
+
+def test_a_fixed_weight_gets_no_gradient():
+    kb = KnowledgeBase.parse(rules.one_of(["A", "B"]) + "@1 Class(A)\n1 Class(B)")
+    objective = Objective(Reasoner.for_classes(kb, "AB"), torch.device("cpu"), learn=True)
+    objective(torch.tensor([0]), torch.zeros(1, 2)).offset.sum().backward()
+    assert objective.weights.grad.tolist() == [0, -1]
 
 
 def test_sensors_learn_labels_that_the_class_does_not_give(capsys):
