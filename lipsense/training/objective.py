@@ -15,6 +15,7 @@ from lipsense.specification import Goal
 _MOST_RIVALS = 32  # the closest ones
 _MOST_ATTRIBUTES = 128  # the same
 _ATTRIBUTE_SCALE = 2.0  # a logit z is the margin between the scores z and -z
+_RESTATED_SHARE = 0.25  # of each batch, on which such attributes train
 _BIAS_SCALE = 5.0  # a bias shares the small learning rate of the rules' weights
 _SATISFIED = 1e4  # a margin that no longer pulls
 
@@ -24,7 +25,7 @@ class Objective(nn.Module):
     attribute with a known value adds a margin, which gives its logit the right sign.
 
     With `learn`, the weights of the soft formulas are its parameter. `labelled` names the data's
-    attribute labels. `with_bias`, it learns a `bias` for the logits if there are attributes.
+    attribute labels. If the logits are `centred` distances, it learns a `bias` for them.
     """
 
     def __init__(
@@ -33,7 +34,7 @@ class Objective(nn.Module):
         device: torch.device,
         learn: bool = False,
         labelled: Sequence[str] = (),
-        with_bias: bool = False,
+        centred: bool = False,
     ) -> None:
         super().__init__()
         if learn and len(reasoner.kb.weights) == len(reasoner.kb.program.fixed):
@@ -53,7 +54,9 @@ class Objective(nn.Module):
         self.attributes = attributes = Attributes(reasoner, labelled)
         attributes.implied, self.signs = attributes.implied.to(device), identity[attributes.sensors]
         self.is_supervised = bool(attributes.labels or attributes.implied.any())
-        shifts = with_bias and self.is_supervised
+        # Behind a dense layer, attributes that restate the class only take room from its margins.
+        restates = not (centred or attributes.labels or reasoner.class_sensors is None)
+        self.share, shifts = _RESTATED_SHARE if restates else 1, centred and self.is_supervised
         self.shift = nn.Parameter(torch.zeros_like(identity[0])) if shifts else None
 
     @property
@@ -88,7 +91,8 @@ class Objective(nn.Module):
         truth = self.truth[labels]
         if self.is_supervised:
             values = self.attributes.values(labels, attributes).float()
-            views.append(self._signs(values, logits, rivals.shape[1]))
+            chosen = rows[:, None] < self.share * len(rows)
+            views.append(self._signs(values * chosen, logits, rivals.shape[1]))
             known, true = values.abs() @ self.signs, values.clamp_min(0) @ self.signs
             truth = truth * (1 - known) + true
         matrix, offset = (torch.cat(parts, 1) for parts in zip(*views, strict=True))

@@ -159,7 +159,7 @@ def train(
     # A distance layer centres its outputs, and an attribute that is rare needs another threshold.
     *_, last = None, *backend.network.children()
     centred = isinstance(last, LinfDistance) and last.out_features == backend.task.sensors
-    objective = Objective(reasoner, device, learn_weights, data.attributes, with_bias=centred)
+    objective = Objective(reasoner, device, learn_weights, data.attributes, centred)
     split = data.train.to_unless_on_disk(device)
     inputs = _Preprocessing(data, backend.task.eps, recipe.distortion)
     epoch = _balanced_epoch(data.train.y.cpu())
