@@ -26,6 +26,7 @@ class Objective(nn.Module):
 
     With `learn`, the weights of the soft formulas are its parameter. `labelled` names the data's
     attribute labels. If the logits are `centred` distances, it learns a `bias` for them.
+    Without `restated`, attributes that only restate the class get no margins.
     """
 
     def __init__(
@@ -35,6 +36,7 @@ class Objective(nn.Module):
         learn: bool = False,
         labelled: Sequence[str] = (),
         centred: bool = False,
+        restated: bool = True,
     ) -> None:
         super().__init__()
         if learn and len(reasoner.kb.weights) == len(reasoner.kb.program.fixed):
@@ -53,10 +55,12 @@ class Objective(nn.Module):
             self.plain = None if torch.equal(plain, self.truth) else plain
         self.attributes = attributes = Attributes(reasoner, labelled)
         attributes.implied, self.signs = attributes.implied.to(device), identity[attributes.sensors]
-        self.is_supervised = bool(attributes.labels or attributes.implied.any())
+        needed = bool(attributes.labels) or reasoner.class_sensors is None
+        is_known = bool(attributes.labels or attributes.implied.any())
+        self.is_supervised = is_known and (needed or restated)
         # Behind a dense layer, attributes that restate the class only take room from its margins.
-        restates = not (centred or attributes.labels or reasoner.class_sensors is None)
-        self.share, shifts = _RESTATED_SHARE if restates else 1, centred and self.is_supervised
+        self.share = 1 if centred or needed else _RESTATED_SHARE
+        shifts = centred and self.is_supervised
         self.shift = nn.Parameter(torch.zeros_like(identity[0])) if shifts else None
 
     @property

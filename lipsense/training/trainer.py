@@ -15,7 +15,7 @@ from lipsense.data import Dataset, Split
 from lipsense.devices import device_of
 from lipsense.io.metadata import Metadata
 from lipsense.io.resuming import ResumeStore
-from lipsense.layers import Affine, LinfDistance
+from lipsense.layers import Affine, LinfDistance, SortNetLayer
 from lipsense.layers.linear import filled
 from lipsense.model import Classifier
 from lipsense.network import freeze
@@ -28,6 +28,7 @@ from lipsense.training.objective import Objective
 _STATISTICS_SAMPLES = 4000
 _CHECKED_SAMPLES = 1000  # on which the attribute sensors are measured
 _WEIGHTS_RATE = 0.02  # for the weights of rules, and the attributes' biases
+_SHORT_RUN = 100_000  # training samples
 _MOST_EPOCHS = 300  # at the quick preset; a small table would only be learned by heart
 _ENOUGH_SPREAD = 10  # budgets; a feature that spreads this far gains little from spreading further
 
@@ -159,7 +160,9 @@ def train(
     # A distance layer centres its outputs, and an attribute that is rare needs another threshold.
     *_, last = None, *backend.network.children()
     centred = isinstance(last, LinfDistance) and last.out_features == backend.task.sensors
-    objective = Objective(reasoner, device, learn_weights, data.attributes, centred)
+    # Layers that train on random subsets learn slowly, so a short run has only time for the class.
+    hurried = isinstance(last, SortNetLayer) and recipe.samples < _SHORT_RUN
+    objective = Objective(reasoner, device, learn_weights, data.attributes, centred, not hurried)
     split = data.train.to_unless_on_disk(device)
     inputs = _Preprocessing(data, backend.task.eps, recipe.distortion)
     epoch = _balanced_epoch(data.train.y.cpu())
