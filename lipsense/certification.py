@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from lipsense import bounds
+from lipsense.bounds.base import Certifier
 from lipsense.bounds.search import holds, largest_radius
 from lipsense.errors import InputError
 from lipsense.layers import Regions, Smoothed
@@ -16,8 +17,12 @@ from lipsense.model import ABSTAIN, Classifier, as_classifier, best_class, by_cl
 from lipsense.network import freeze, propagate, run
 from lipsense.network.frozen import copy_of, gains_along
 from lipsense.network.snapshot import Snapshot
+from lipsense.reasoning.columns import Ties
 from lipsense.reasoning.odds import Method
-from lipsense.threat import GivenUnits, Threat, check_budget
+from lipsense.specification import LogitBounds
+from lipsense.threat import MAX_BUDGET, GivenUnits, Threat, check_budget
+
+_LEADERS = 3  # a class with a lower score seldom stays ahead of one that these do not
 
 
 @dataclass(frozen=True)
@@ -35,6 +40,25 @@ class Certificate:
     eps: float
     certifier: str
     reasoning: str | None
+    confidence: float | None
+
+
+@dataclass(frozen=True)
+class PossibleClasses:
+    """No input within `eps` of a sample is given a class outside `possible` [batch, classes].
+
+    `holds` [batch, atoms] marks the `atoms` of the rules that each of those classes implies.
+    `statement` is each sample's class if only one is possible, or else the finest such atom, or
+    None. `confidence` is None for a proof.
+    """
+
+    prediction: Tensor
+    possible: Tensor
+    atoms: list[str]
+    holds: Tensor
+    statement: list[str | None]
+    norm: str
+    eps: float
     confidence: float | None
 
 
@@ -73,6 +97,25 @@ def check_logits(model: Classifier, example: Tensor) -> None:
         )
 
 
+class _WithTies(Certifier):
+    """A certifier of the network, extended to the sensors that read a table's columns."""
+
+    def __init__(self, learned: Certifier, ties: Ties, example: Tensor) -> None:
+        self.learned, self.ties = learned, ties
+        self.batch_size, self.search_steps = learned.batch_size, learned.search_steps
+        super().__init__(learned.network, example, learned.threat, learned.precision)
+
+    def set_up(self, example: Tensor) -> None:
+        self.width = example.shape[1]
+
+    def prepare(self, x: Tensor, logits: Tensor) -> Tensor:
+        return torch.cat([x, self.learned.prepare(x, logits)], 1)
+
+    def bounds(self, prepared: Tensor, eps: Tensor) -> LogitBounds:
+        x, rest = prepared[:, : self.width], prepared[:, self.width :].contiguous()
+        return self.ties.bounds(self.learned.bounds(rest, eps), *self.threat.box(x, eps))
+
+
 class ModelCertifier:
     """The checks and constants of a model that does not change while they are in use."""
 
@@ -105,6 +148,8 @@ class ModelCertifier:
             bounds.create(name, model.network, example, threat, model.precision)
             for name in self.name.split("+")
         ]
+        if ties := model.ties:
+            self.stages = [_WithTies(stage, ties, example) for stage in self.stages]
         reasoner = model.reasoner
         self.method = (asked or Method(reasoner.best_method, branches)) if reasoner else None
 
@@ -153,8 +198,9 @@ class PreparedBatch:
     """One batch after its forward pass, ready to bound its margins at any budget."""
 
     def __init__(self, certifier: ModelCertifier, x: Tensor) -> None:
-        self.certifier, logits = certifier, certifier.model.logits(x)
-        self.stages = [(stage, stage.prepare(x, logits)) for stage in certifier.stages]
+        self.certifier, outputs = certifier, certifier.model.outputs(x)
+        self.stages = [(stage, stage.prepare(x, outputs)) for stage in certifier.stages]
+        logits = certifier.model.with_columns(outputs, x)
         self.scores = certifier.model.decide(logits)
         self.sane = torch.cat([self.scores, logits], 1).isfinite().all(1)
         self.prediction = best_class(self.scores)
@@ -175,6 +221,24 @@ class PreparedBatch:
                 margins = owner.model.margins(reach, y, owner.method, owner.threat.faults)
                 found[part] = found[part].fmax(margins) if index else margins
         return found
+
+    def possible(self, eps: Tensor, known: Certificate | None = None) -> Tensor:
+        """Boolean [batch, classes]: the classes that may be predicted within eps[b] of sample b.
+
+        A class is ruled out where one of the leading classes is proven to stay ahead of it.
+        `known` is a certificate of this batch, whose radii save work.
+        """
+        possible = torch.ones_like(self.scores, dtype=torch.bool)
+        classes = torch.arange(possible.shape[1], device=possible.device)
+        if known:
+            proven = known.certified & (known.radius >= eps) & (known.prediction != ABSTAIN)
+            possible = (classes == known.prediction[:, None]) | ~proven[:, None]
+        for leader in self.scores.argsort(dim=1, descending=True, stable=True).T[:_LEADERS]:
+            rows = ((possible.sum(1) > 1) & (eps <= MAX_BUDGET)).nonzero()[:, 0]
+            margins = self.margins(rows, eps[rows], None, leader)
+            rivals = classes[:-1] + (classes[:-1] >= leader[rows, None])
+            possible[rows[:, None], rivals] &= ~((margins > 0) & margins.isfinite())
+        return possible
 
     def certificate(self, eps: float, search: bool) -> Certificate:
         margins = functools.partial(self.margins, classes=self.prediction)
@@ -240,6 +304,23 @@ def certify(
     options = {"certifier": certifier, "reasoning": reasoning, "branches": branches}
     once = ModelCertifier(model, x, norm, units=units, faults=faults, **options)  # type: ignore[arg-type]
     return once(x, eps, search=search)
+
+
+def possible_classes(
+    model: nn.Module, x: Tensor, norm: str | Threat = "linf", eps: float = 0.0, **options: Any
+) -> PossibleClasses:
+    """The classes that a change of at most eps may lead to, and what the rules say of them all.
+
+    `options` are `units`, `certifier`, `reasoning`, `branches` and `faults`, as in `certify`.
+    """
+    eps, certifier = check_budget(eps), ModelCertifier(model, x, norm, **options)
+    with torch.inference_mode(False), torch.no_grad():
+        batch = certifier.prepare(x)
+        possible = batch.possible(batch.scores.new_full((len(x),), eps))
+    hierarchy = certifier.model.hierarchy(possible.shape[1])
+    said = hierarchy.atoms, hierarchy.holding(possible), hierarchy.finest(possible)
+    how = certifier.threat.norm, eps, certifier.stages[0].confidence
+    return PossibleClasses(batch.prediction, possible, *said, *how)
 
 
 def layer_constants(model: nn.Module, x: Tensor, norm: str = "linf") -> list[tuple[str, float]]:

@@ -57,10 +57,13 @@ def _run(options: dict[str, Any]) -> None:
     with plain_errors():
         from lipsense import distributed
         from lipsense.experiment import runner
+        from lipsense.reporting.attributes import attribute_rows, attribute_table
 
         with distributed.joined():
             results = runner.Experiment(Settings(**options)).run()
             if not distributed.rank():
+                if found := attribute_rows(results.rows):
+                    print(f"\n{attribute_table(found).markdown()}", end="")
                 print(results.summary())
 
 
@@ -147,8 +150,13 @@ def _reason(parser: Parser, argv: Arguments) -> None:
         "probabilities, and ATOM.lower with ATOM.upper an interval; a column id names the samples",
     )
     add("--eps", type=budget, metavar="E", help="let every logit move by this much more")
-    add("--method", choices=["exact", "lagrangian"], help="default: the tightest affordable")
+    add(
+        "--method",
+        choices=["exact", "lagrangian", "local"],
+        help="default: the tightest affordable",
+    )
     add("--branches", type=int, metavar="N", help="tighten Lagrangian bounds")
+    add("--steps", type=int, metavar="N", help="the work for each atom's local bounds")
     add("--most-probable", action="store_true", help="the likeliest world, and its radius")
     add(
         "--learn",
