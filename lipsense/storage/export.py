@@ -53,7 +53,8 @@ class _Plain(nn.Module):
         self.model = model
 
     def forward(self, x: Tensor) -> Tensor:
-        logits, reasoner = run_exported(self.model.network, x).double(), self.model.reasoner
+        outputs = run_exported(self.model.network, x).double()
+        logits, reasoner = self.model.with_columns(outputs, x), self.model.reasoner
         return _scores(reasoner, logits) if reasoner else self.model.decide(logits)
 
 
