@@ -6,6 +6,7 @@ from .certification import Certificate as Certificate
 from .certification import certify as certify
 from .certification import layer_constants as layer_constants
 from .errors import InputError as InputError
+from .experiment.readers import report_reader as report_reader
 from .experiment.runner import train as train
 from .model import Classifier as Classifier
 from .network.conversion import convert as convert
@@ -14,6 +15,10 @@ from .reasoning.interface import Interface as Interface
 from .reasoning.knowledge_base import KnowledgeBase as KnowledgeBase
 from .reasoning.learning import learn_weights as learn_weights
 from .storage.export import export as export
-from .storage.model_file import load as load
-from .storage.model_file import save as save
+from .structured.files import load as load
+from .structured.files import save as save
+from .structured.reader import Reader as Reader
 from .structured.strings import StringReader as StringReader
+from .structured.structure import Structure as Structure
+from .structured.training import train_reader as train_reader
+from .structured.word_lists import read_words as read_words

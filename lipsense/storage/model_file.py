@@ -21,6 +21,7 @@ from lipsense.storage import limits
 from lipsense.storage.onnx import is_onnx, read_onnx
 from lipsense.storage.onnx.precision import RuntimePrecision
 
+STRUCTURE = "structure"  # in the header of a model of several inputs
 _FIELDS = ("input_shape", "domain", "classes", "columns")
 
 
@@ -68,6 +69,8 @@ def fingerprint(model: Classifier) -> str:
 
 
 def assemble(header: Header, tensors: Tensors) -> Classifier:
+    if STRUCTURE in header:
+        raise InputError("it is a Reader of several inputs; open it in Python with lipsense.load")
     limits.check_header(header)
     if not all(tensor.is_floating_point() for tensor in tensors.values()):
         raise InputError("its weights are not floating-point numbers")

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from lipsense.experiment.settings import Settings
 
@@ -16,3 +17,23 @@ class CodeSettings(Settings):
 class AttackedSettings(Settings):
     code: str = "rules"
     poison: float = 0.7
+
+
+@dataclass(frozen=True, kw_only=True)
+class WordSettings(Settings):
+    lexicon: Path | None = None
+    fold: int = 0
+    lexicon_digest: str | None = None  # the run fills it in, so that an edited list never resumes
+
+
+@dataclass(frozen=True, kw_only=True)
+class SumSettings(Settings):
+    length: Sequence[int] = (2, 5)
+    places: int = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrackSettings(Settings):
+    frames: Sequence[int] = (1, 10)
+    faults: Sequence[int] = (0, 1, 2, 3, 4)
+    evidence: float = 1.0
