@@ -35,7 +35,11 @@ class _Rivals:
         self.part, structure = part, part.structure
         self.index = list(structure.sensors).index(sensor)
         self.layout, evidence = structure.sensors[sensor], structure.clipped(part.scores)
-        self.world = part.worlds.best(structure.spread(evidence, part.worlds), part.observed)[1]
+        z, self.world = structure.spread(evidence, part.worlds), (part.observed == 1).to(evidence.device)
+        # Labels that leave no atom open, where no rule has a weight, need no pass over the rules.
+        self.is_given = not (part.worlds.program.weights or part.observed.isnan().any())
+        if not self.is_given:
+            self.world = part.worlds.best(z, part.observed)[1]
         self.columns = self.world[:, structure.atoms]
         self.true = structure.by_sensor(self.columns)[self.index]
         self.leads = structure.by_sensor(structure.leads(evidence, self.columns))
@@ -49,10 +53,12 @@ class _Rivals:
         joined = structure.joined(leads)
         return structure.spread(joined.where(self.columns, -joined), self.part.worlds)
 
-    def losses(self, margins: Tensor, settled: bool) -> Tensor:
+    def losses(self, margins: Tensor) -> Tensor:
         """[samples]: minus the log probability of the labels at that corner."""
         z, worlds, observed = self.corner(margins), self.part.worlds, self.part.observed
         total = _with_gradient(*worlds.marginals(z), z)
+        if self.is_given:
+            return total - (z * self.world).sum(1)
         return total - _with_gradient(*worlds.marginals(z, observed), z)
 
     def worst(self, margins: Tensor) -> Tensor:
@@ -74,7 +80,6 @@ class RuleGoal(Goal):
     """
 
     groups: Sequence[_Rivals] = ()
-    settled: bool = False
 
     def _by_group(self, margins: Tensor) -> list[tuple[_Rivals, Tensor]]:
         sizes = [len(group.true) for group in self.groups]
@@ -84,7 +89,7 @@ class RuleGoal(Goal):
         return torch.cat([g.worst(own) for g, own in self._by_group(margins)])[:, None].float()
 
     def cross_entropy(self, margins: Tensor, cap: float = 0.0) -> Tensor:
-        losses = torch.cat([g.losses(own, self.settled) for g, own in self._by_group(margins)])
+        losses = torch.cat([g.losses(own) for g, own in self._by_group(margins)])
         capped = -(-cap * losses).expm1() / cap if cap else losses
         return (capped.sum() / len(margins)).float()
 
@@ -100,8 +105,8 @@ def goal_against(true: Tensor, is_class: bool) -> tuple[Tensor, Tensor, Tensor, 
     return matrix, torch.zeros_like(matrix[..., 0]), truth, matrix.shape[1]
 
 
-def rule_goal(parts: Sequence[Part], sensor: str, settled: bool) -> RuleGoal:
+def rule_goal(parts: Sequence[Part], sensor: str) -> RuleGoal:
     """The goal for all the inputs that this sensor reads, part by part."""
     groups = [_Rivals(part, sensor) for part in parts]
     true, is_class = torch.cat([group.true for group in groups]), bool(groups[0].layout.classes)
-    return RuleGoal(*goal_against(true, is_class), groups=groups, settled=settled)
+    return RuleGoal(*goal_against(true, is_class), groups=groups)

@@ -146,7 +146,7 @@ class _Step:
                     Part(e.structure, e.worlds, e.observed[own], e.structure.joined(scores))
                     for (e, own), scores in zip(chosen, split, strict=True)
                 ]
-                return rule_goal(parts, name, progress > 0.3)
+                return rule_goal(parts, name)
 
             return self.learners[name].backend.loss(inputs[name], goal_at, progress)
 
@@ -171,19 +171,23 @@ def train_sensors(
     sensors: Mapping[str, Learner | Classifier],
     *,
     epochs: float | None = None,
+    least_epochs: float = 0.0,
     label: str = "train",
     resume_store: ResumeStore = ResumeStore(),  # noqa: B008
 ) -> dict[str, Classifier]:
     """Trains the learners among `sensors` together. The examples' structures may differ, as those
-    of words of several lengths do, if they name the same sensors with the same outputs."""
+    of words of several lengths do, if they name the same sensors with the same outputs.
+
+    Without `epochs`, it trains for the recipe's length, or for `least_epochs` if that is longer.
+    """
     step, count = _Step(examples, sensors), sum(map(len, examples))
     learners = list(step.learners.values())
     recipe, first = _joint_recipe(learners), next(iter(step.learners))
     # A recipe counts single inputs, and one sample has several.
     each = sum(len(e) * len(e.structure.sensors[first].inputs) for e in examples) / count
-    samples = epochs * count if epochs else min(recipe.samples / each, _MOST_EPOCHS * count)
+    epochs = epochs or min(max(recipe.samples / each / count, least_epochs), _MOST_EPOCHS)
     size = max(2, round(recipe.batch_size / each))
-    recipe = replace(recipe, samples=math.ceil(samples), batch_size=size)
+    recipe = replace(recipe, samples=math.ceil(epochs * count), batch_size=size)
     groups = [(e.backend, e.backend.recipe.learning_rate / recipe.learning_rate) for e in learners]
     done = optimise(groups, step, count, recipe, label=label, resume_store=resume_store)
     about = {"epochs": done.seen / count, "train_seconds": done.seconds}

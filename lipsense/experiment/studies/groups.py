@@ -86,6 +86,7 @@ def trained(
     results: Results,
     examples: Callable[[], list[Examples]],
     cell: Row,
+    least_epochs: float,
 ) -> tuple[Row, Classifier]:
     """A row's fields and its sensor: the checkpoint, or one that trains through the rules.
 
@@ -99,9 +100,14 @@ def trained(
         data = experiment.data
         learner = Learner.create(name, data, len(data.classes), settings.norm, eps, settings.preset)
         learner.backend.to(experiment.device)
-        how = {"epochs": settings.epochs, "resume_store": results.resume_store / stem}
-        label = f"train {name}, eps {show_budget(eps)}"
-        model = train_sensors(examples(), {SENSOR: learner}, label=label, **how)[SENSOR]  # type: ignore[arg-type]
+        model = train_sensors(
+            examples(),
+            {SENSOR: learner},
+            epochs=settings.epochs,
+            least_epochs=least_epochs,
+            label=f"train {name}, eps {show_budget(eps)}",
+            resume_store=results.resume_store / stem,
+        )[SENSOR]
         model.metadata = replace(model.metadata, backend=name, seed=cell["seed"])
         return model
 

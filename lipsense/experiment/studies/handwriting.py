@@ -15,7 +15,7 @@ from lipsense.errors import InputError
 from lipsense.experiment.studies.groups import read_arrays
 from lipsense.structured.word_lists import read_words
 
-ALPHABET = string.ascii_lowercase
+ALPHABET = tuple(string.ascii_lowercase)
 
 
 def spelled(letters: Sequence[int]) -> str:

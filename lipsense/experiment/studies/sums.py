@@ -21,6 +21,7 @@ from lipsense.structured.reader import Reader
 from lipsense.structured.structure import Structure
 from lipsense.structured.training import Examples
 
+_LEAST_EPOCHS = 12
 _QUERY = "Sum"
 
 
@@ -77,7 +78,7 @@ def run(settings: SumSettings) -> Results:
                 continue
             structure, index = structures[length], spread_sample(len(tests[length]), settings.limit)
             examples = functools.partial(_examples, structure, data.train, length, places)
-            fields, model = groups.trained(experiment, results, examples, cell)
+            fields, model = groups.trained(experiment, results, examples, cell, _LEAST_EPOCHS)
             test = tests[length][index].to(experiment.device)
             powers = _powers(places, test.y)
             for certifier in groups.certifiers(experiment, model):

@@ -31,6 +31,7 @@ from lipsense.reporting.tables import FLAGS
 from lipsense.structured import builders
 from lipsense.structured.training import Examples
 
+_LEAST_EPOCHS = 20
 _QUERY = "Symbol"
 
 
@@ -97,7 +98,7 @@ def run(settings: WordSettings) -> Results:
             if results.has(**(cell := {"backend": name, "eps": eps, "seed": seed, "rule": rule})):
                 continue
             examples = functools.partial(_examples, train, rules[rule])
-            fields, model = groups.trained(experiment, results, examples, cell)
+            fields, model = groups.trained(experiment, results, examples, cell, _LEAST_EPOCHS)
             fields |= {"overlap": overlap, "lexicon_words": rules[rule] and len(lexicon)}
             for certifier in groups.certifiers(experiment, model):
                 how = {"norm": settings.norm, "eps": eps, "certifier": certifier, "seed": seed}
