@@ -11,12 +11,14 @@ from lipsense.errors import InputError
 from lipsense.reasoning.odds import Method, Odds
 from lipsense.reasoning.propagation import MAX_STATES, Event, Propagation
 from lipsense.reasoning.tree import JunctionTree, as_array
+from lipsense.reasoning.zones import Zones
 
 # Costs count the table rows that are visited for one sample.
 AFFORDABLE_COST = 1 << 17
 MAX_EXACT_COST = 1 << 28
 _WHOLE_TREE_COST = 1 << 16  # in one Lagrangian step of every odds
 _LAGRANGIAN_PASSES = 400  # over all rows, for bounds through messages
+_MESSAGE_COST = 1 << 21  # in one Lagrangian step of every message
 Pair = tuple[Event, Event]
 
 
@@ -34,6 +36,20 @@ class Bounder:
     @functools.cached_property
     def _propagation(self) -> Propagation:
         return Propagation(self.tree, self._sensed, self.max_product)
+
+    @property
+    def lossless(self) -> bool:
+        """Whether the intervals of the tree's messages lose nothing."""
+        return self._propagation.lossless
+
+    @property
+    def messages_affordable(self) -> bool:
+        """Whether the messages have few enough states for each to be bounded."""
+        return sum(len(t.slots) * len(t.keys) for t in self.tree.tables[:-1]) <= _MESSAGE_COST
+
+    @functools.cached_property
+    def zones(self) -> Zones:
+        return Zones(self._propagation)
 
     def exact_cost(self, pairs: Sequence[Pair]) -> int:
         """The table rows that exact bounds visit for one sample. Counting stops past the limit."""
