@@ -56,7 +56,7 @@ def _add_own_options(name: str, parser: Parser) -> type[Settings]:
             add(
                 "--code",
                 choices=["rules", "hadamard"],
-                help="the attributes: those of the rules (default), or a code of the largest distance",
+                help="the attributes: the rules' own (default), or a code of the largest distance",
             )
             add("--poison", type=share, help="the share of labels that is flipped (default: 0.7)")
             return AttackedSettings

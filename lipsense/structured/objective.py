@@ -6,9 +6,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from lipsense.backends.groupsort import RadiusLoss
 from lipsense.specification import Goal
 from lipsense.structured.structure import Structure
 from lipsense.structured.worlds import Worlds
+
+_TEMPERATURE = 0.28  # in units of eps
+_RAMP = 0.3  # the share of training that the budget takes to reach its end
 
 
 @dataclass(frozen=True)
@@ -35,7 +39,10 @@ class _Rivals:
         self.part, structure = part, part.structure
         self.index = list(structure.sensors).index(sensor)
         self.layout, evidence = structure.sensors[sensor], structure.clipped(part.scores)
-        z, self.world = structure.spread(evidence, part.worlds), (part.observed == 1).to(evidence.device)
+        z, self.world = (
+            structure.spread(evidence, part.worlds),
+            (part.observed == 1).to(evidence.device),
+        )
         # Labels that leave no atom open, where no rule has a weight, need no pass over the rules.
         self.is_given = not (part.worlds.program.weights or part.observed.isnan().any())
         if not self.is_given:
@@ -110,3 +117,20 @@ def rule_goal(parts: Sequence[Part], sensor: str) -> RuleGoal:
     groups = [_Rivals(part, sensor) for part in parts]
     true, is_class = torch.cat([group.true for group in groups]), bool(groups[0].layout.classes)
     return RuleGoal(*goal_against(true, is_class), groups=groups)
+
+
+class BoundLoss(RadiusLoss):
+    """A Lipschitz backend's loss on its margins' lower bounds, in place of their radii.
+
+    Rules add margins up, and radii do not add. A last term keeps the logits on the loss's scale,
+    so that they weigh against soft rules and other sensors as they did in training.
+    """
+
+    def __init__(self, own: RadiusLoss) -> None:
+        self.cap, self.eps, self.aim = own.cap, own.eps, own.aim
+        self.temperature = max(own.temperature, _TEMPERATURE * own.eps)
+
+    def __call__(self, goal: Goal, logits: Tensor, constants: Tensor, progress: float) -> Tensor:
+        lower = goal.margins(logits) - constants * (self.eps * self.aim * min(progress / _RAMP, 1))
+        scale = constants.mean() * self.temperature
+        return goal.cross_entropy(lower / scale, self.cap) + 0.01 * scale.log().square()

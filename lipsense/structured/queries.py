@@ -142,5 +142,8 @@ class Query:
             return set(range(len(atoms)))
         if found := matching(atoms, text):
             return set(found)
-        name = text.strip()
+        try:
+            name = atom_name(*split_atom(text.strip()))
+        except InputError:
+            return set()
         return {n for n, atom in enumerate(atoms) if name in (atom, atom.partition("(")[0])}

@@ -20,6 +20,8 @@ class Sensor:
         self.name, self.model, self.layout = name, as_classifier(model), layout
         if any(isinstance(layer, Smoothed) for layer in self.model.modules()):
             raise InputError(f"the sensor {name!r} is smoothed, and needs bounds that are proofs")
+        if self.model.ties and not layout.classes:
+            raise InputError(f"the sensor {name!r} has rules on its columns; wire its classes")
         self.order = list(range(layout.atoms.shape[1]))  # the model's output for each column
         if layout.classes and (named := self.model.classes):
             if sorted(named) != sorted(layout.classes):

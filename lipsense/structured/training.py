@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from lipsense import backends, distributed
 from lipsense.backends import Backend, Recipe
+from lipsense.backends.groupsort import RadiusLoss
 from lipsense.data import Dataset, Split
 from lipsense.devices import choose_device
 from lipsense.errors import InputError, listing
@@ -19,7 +20,7 @@ from lipsense.model import Classifier, check_range, check_shape
 from lipsense.network.frozen import copy_of
 from lipsense.rules import reasoner_for
 from lipsense.specification import Goal
-from lipsense.structured.objective import Part, goal_against, rule_goal
+from lipsense.structured.objective import BoundLoss, Part, goal_against, rule_goal
 from lipsense.structured.reader import Reader
 from lipsense.structured.sensors import Sensor
 from lipsense.structured.structure import Inputs, SensorLayout, Structure
@@ -81,6 +82,8 @@ class Learner:
         backend = backends.create(name, replace(task, sensors=outputs))
         if backend.certifier == "smoothing":
             raise InputError(f"{name} is smoothed, and a reader needs bounds that are proofs")
+        if isinstance(own := getattr(backend, "criterion", None), RadiusLoss):
+            backend.criterion = BoundLoss(own)  # type: ignore[assignment]
         return cls(backend, data)
 
     def finish(self, layout: SensorLayout, **metadata: Any) -> Classifier:

@@ -51,8 +51,8 @@ def _read(path: Path) -> tuple[Words, Tensor]:
         raise InputError(f"y, word_length and word_fold in {path} must be lists of integers")
     if x.ndim != 3 or not 0 < len(x) == len(y) == lengths.sum() or len(folds) != len(lengths):
         raise InputError(
-            f"{path} needs images x [letters, height, width], a label y for each, and a word_length "
-            "and a word_fold for each word"
+            f"{path} needs images x [letters, height, width], a label y for each, and a "
+            "word_length and a word_fold for each word"
         )
     if lengths.min() < 1 or y.min() < 0 or y.max() >= len(ALPHABET):
         raise InputError(f"{path} needs labels from 0 for a to 25 for z, and no empty word")

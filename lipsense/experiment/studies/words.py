@@ -82,11 +82,12 @@ def run(settings: WordSettings) -> Results:
         raise InputError("give the letters with --dataset, and the word list with --lexicon")
     groups.check_backends(settings.backend)
     train, test, data = read_folds(Path(settings.dataset), settings.fold, settings.validation)
-    lexicon = read_lexicon(settings.lexicon, train.texts())
+    lexicon, is_l2 = read_lexicon(settings.lexicon, train.texts()), settings.norm == "l2"
     settings = replace(
         settings,
+        backend=settings.backend or ["orthogonal"] * is_l2 * (not settings.checkpoint),
         validation=False,  # the folds have settled it
-        eps=settings.eps or ([] if settings.checkpoint else [0.5, 1.0]),
+        eps=settings.eps or ([0.5, 1.0] if is_l2 and not settings.checkpoint else []),
         lexicon_digest=digest("\n".join(lexicon).encode()),
     )
     experiment = Experiment(settings, replace(data, shift=settings.shift or 0))
