@@ -47,6 +47,9 @@ class Margins:
     def __init__(self, structure: Structure, query: Query, world: Tensor) -> None:
         self.structure, self.worlds, device = structure, query.worlds, world.device
         self.agrees = self.worlds.tree.agreeing(query.observed(query.answer(world)))
+        kept = torch.full_like(world, torch.nan, dtype=torch.float64)
+        kept[:, query.unrelated] = world[:, query.unrelated].double()
+        self.allowed = self.worlds.tree.agreeing(kept)
         self.prior = self.worlds.best(torch.zeros_like(world, dtype=torch.float64), world)[0]
         self.true, self.sources = world[:, structure.atoms], structure.sources.to(device)
         self.own = self.true & structure.is_class.to(device)  # a rival that keeps it loses nothing
@@ -76,7 +79,8 @@ class Margins:
         """[rows]: the world's score minus its best rival's, if all leads are as low as this."""
         true, leads = self.true[rows], leads.masked_fill(self.own[rows], 0)
         z = self.structure.spread(leads.where(true, -leads), self.worlds)
-        rival = self.worlds.best_two(z, self.agrees[rows.cpu().numpy()])[:, 1]
+        chosen = rows.cpu().numpy()
+        rival = self.worlds.best_two(z, self.agrees[chosen], self.allowed[chosen])[:, 1]
         return (self.prior[rows] + (leads * true).sum(1) - rival).clamp_max(_NO_RIVAL) - self.slack
 
     def prices(self, faults: int) -> bool:

@@ -1,6 +1,7 @@
 """Questions about a world: an atom, a formula, the values of a predicate, or all of it."""
 
 import re
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -8,7 +9,8 @@ from torch import Tensor
 
 from lipsense.errors import InputError
 from lipsense.reasoning.syntax import atom_name, split_atom
-from lipsense.structured.worlds import Worlds
+from lipsense.structured.relevance import unrelated_atoms
+from lipsense.structured.worlds import Worlds, ground_text
 
 _STAR = re.compile(r'("[^"]*")|(?<=[(,])\s*\*\s*(?=[,)])')
 _MARK = "__any__"
@@ -49,15 +51,15 @@ def _with_formula(worlds: Worlds, formula: str) -> Worlds:
         raise InputError("a query must be one line")
     text = f"{worlds.text}\n{name}\n{name} <=> ({formula})."
     try:
-        extended = Worlds(text, worlds.words)
+        program = ground_text(text)
+        if program.atoms[:-1] != worlds.atoms:
+            raise InputError("it names a constant that the rules do not have")
+        if sum(len(worlds.atoms) in rule.formula.atoms for rule in program.rules) != 1:
+            raise InputError("it has a free variable; bind it with EXIST or FORALL")
+        return Worlds(text, worlds.words)
     except InputError as error:
         cause = re.sub(r"^rules(, line \d+)?: ", "", str(error))
         raise InputError(f"cannot answer the query {formula!r}: {cause}") from None
-    if extended.atoms[:-1] != worlds.atoms:
-        raise InputError(f"the query {formula!r} names a constant that the rules do not have")
-    if sum(len(worlds.atoms) in rule.formula.atoms for rule in extended.program.rules) != 1:
-        raise InputError(f"the query {formula!r} has a free variable; bind it with EXIST or FORALL")
-    return extended
 
 
 def _values(atoms: list[str]) -> list[int]:
@@ -75,15 +77,17 @@ class Query:
 
     An answer has one integer for each of `variables`. That of a `!` argument is its constant if
     those are integers, and otherwise the constant's position. That of an atom or a formula is 0 or
-    1. Answers are [batch, variables], or [batch] if there is only one.
+    1. Answers are [batch, variables], or [batch] if there is only one. `sensed` are the atoms that
+    sensors score, and `unrelated` those that cannot change the answer.
     """
 
-    def __init__(self, worlds: Worlds, text: str | None) -> None:
+    def __init__(self, worlds: Worlds, text: str | None, sensed: Iterable[int]) -> None:
         if not isinstance(text, str | None):
             raise InputError(f"a query is a text, or None for the whole world, not {text!r}")
         self.text, self.worlds = text, worlds
         if not (asked := self._named(text)):
             self.worlds, asked = _with_formula(worlds, str(text)), {len(worlds.atoms)}
+        self.unrelated = unrelated_atoms(self.worlds, asked, sensed)
         blocks = {
             variable.atoms[0]: variable
             for variable in worlds.program.variables

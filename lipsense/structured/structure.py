@@ -81,7 +81,7 @@ class Structure:
 
     def query(self, text: str | None) -> Query:
         if not isinstance(text, str | None) or text not in self._queries:
-            self._queries[text] = Query(self.worlds, text)
+            self._queries[text] = Query(self.worlds, text, self.atoms.tolist())
         return self._queries[text]
 
     def split(self, x: Inputs) -> list[Tensor]:

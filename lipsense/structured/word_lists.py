@@ -27,7 +27,7 @@ def read_words(path: str | Path) -> list[str]:
     return words
 
 
-def _places(program: Program) -> dict[int, dict[str, int]]:
+def places_of(program: Program) -> dict[int, dict[str, int]]:
     """For the variable of each place, in order: the state that each symbol stands for."""
     found = {}
     for number, variable in enumerate(program.variables):
@@ -46,7 +46,7 @@ def spellable(program: Program, words: Sequence[Word]) -> list[Word]:
     """The distinct words that have one of the declared symbols for each place."""
     if isinstance(words, str | Path):
         raise InputError("words must be a list; lipsense.read_words reads one from a file")
-    places = list(_places(program).values())
+    places = list(places_of(program).values())
     fitting = {tuple(map(str, word)): word for word in words if len(word) == len(places)}
     kept = [
         word if isinstance(word, str) else list(symbols)
@@ -60,7 +60,7 @@ def spellable(program: Program, words: Sequence[Word]) -> list[Word]:
 
 def _worlds(program: Program, words: Sequence[Word], space: Assignments) -> tuple[list[int], Rows]:
     """Each word with each state of the other variables that the hard rules allow."""
-    places = _places(program)
+    places = places_of(program)
     order, hard = list(places), [rule for rule in program.rules if rule.weight is None]
 
     def check(rows: int) -> None:

@@ -6,12 +6,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lipsense.errors import InputError
 from lipsense.reasoning.circuit import Array, over_samples
 from lipsense.reasoning.compiler import compile_tree
+from lipsense.reasoning.formula import Program
 from lipsense.reasoning.grounding import ground
 from lipsense.reasoning.syntax import Source
 from lipsense.reasoning.tree import as_array
 from lipsense.structured.word_lists import Word, spellable, word_tree
+
+
+def ground_text(rules: str) -> Program:
+    if not isinstance(rules, str):
+        raise InputError(f"the rules must be a text, not a {type(rules).__name__}")
+    evidence = Source.parse("", "evidence", "evidence")
+    return ground(Source.parse(rules, "rules", "rules"), evidence, [], set())
 
 
 class Worlds:
@@ -21,12 +30,11 @@ class Worlds:
     """
 
     def __init__(self, rules: str, words: Sequence[Word] | None = None) -> None:
-        source = Source.parse(rules, "rules", "rules")
-        self.program = ground(source, Source.parse("", "evidence", "evidence"), [], set())
-        self.text, self.atoms = source.text, self.program.atoms
+        self.text, self.program = rules, ground_text(rules)
+        self.atoms = self.program.atoms
         self.words = None if words is None else spellable(self.program, words)
         if self.words is None:
-            self.tree = compile_tree(self.program, source.name)
+            self.tree = compile_tree(self.program, "rules")
         else:
             self.tree = word_tree(self.program, self.words)
 
@@ -39,13 +47,15 @@ class Worlds:
         score, world = self.tree.infer(z.detach(), allowed, max_product=True)
         return score, world.bool()
 
-    def best_two(self, z: Tensor, agrees: Array) -> Tensor:
+    def best_two(self, z: Tensor, agrees: Array, allowed: Array | None = None) -> Tensor:
         """[batch, 2]: the best score among the worlds that agree, and among the others.
 
-        `agrees` is `tree.agreeing(observed)`.
+        `agrees` is `tree.agreeing(observed)`. `allowed`, of the same form, limits both sets.
         """
-        out = np.empty((len(z), 2))
-        self._run("best_two", self._states(z), agrees, out)
+        states, out = self._states(z), np.empty((len(z), 2))
+        if allowed is not None:
+            states[~allowed] = -np.inf
+        self._run("best_two", states, agrees, out)
         return torch.from_numpy(out).to(z.device)
 
     def marginals(

@@ -148,10 +148,12 @@ def mixed_reader():
     """A picture gives a digit through two sensors, and a vector gives two Boolean atoms."""
     torch.manual_seed(0)
 
-    def network(inputs, outputs, gain):
-        layers = nn.Flatten(), nn.Linear(inputs, 6), nn.ReLU(), nn.Linear(6, outputs)
-        layers[-1].weight.data *= gain
-        return nn.Sequential(*layers)
+    def network(inputs, outputs):
+        """Each output mostly follows one input."""
+        first, last = nn.Linear(inputs, 6), nn.Linear(6, len(outputs))
+        first.weight.data = torch.eye(6, inputs) + first.weight.data / 4
+        last.weight.data = 4 * torch.eye(6)[outputs] + last.weight.data
+        return nn.Sequential(nn.Flatten(), first, nn.ReLU(), last)
 
     wires = [
         ("left", "first", "Digit(A, *)"),
@@ -162,12 +164,17 @@ def mixed_reader():
         ("extra", "second", "Digit(A, *)"),
     ]
     sensors = {
-        "first": Classifier(network(4, 3, 12), domain=(0, 1)),
-        "second": Classifier(network(4, 3, 12), domain=(0, 1), classes=["2", "0", "1"]),
-        "flags": network(3, 2, 6),
+        "first": Classifier(network(4, [0, 1, 2]), domain=(0, 1)),
+        "second": Classifier(network(4, [2, 0, 1]), domain=(0, 1), classes=["2", "0", "1"]),
+        "flags": network(3, [0, 1]),
     }
-    x = {name: torch.rand(60, 1, 2, 2) for name in ("left", "right", "more", "extra")}
-    return Reader(Structure(RULES, wires, limit=2.0), sensors), x | {"note": torch.randn(60, 3)}
+    shared = torch.rand(60, 1, 2, 2)
+    x = {
+        name: shared.lerp(torch.rand_like(shared), 0.2)
+        for name in ("left", "right", "more", "extra")
+    }
+    text = RULES.replace("-0.4 Sum(2) ^ Digit(C, 0)", "")
+    return Reader(Structure(text, wires, limit=2.0), sensors), x | {"note": torch.randn(60, 3)}
 
 
 @pytest.mark.parametrize(
@@ -175,8 +182,8 @@ def mixed_reader():
     [
         ("linf", 0.05, {}),
         ("l2", 0.1, {"query": "Sum"}),
-        ("l2", 0.15, {"query": "Odd v Sum(1)", "shared": True}),
-        ("l2", 0.02, {"query": "Digit(A, 0)", "shared": True, "faults": 1}),
+        ("l2", 0.25, {"query": "Odd v Sum(2)", "shared": True}),
+        ("l2", 0.1, {"query": "Digit(A, 0)", "shared": True, "faults": 1}),
     ],
 )
 def test_no_attack_breaks_a_certificate_of_several_sensors(norm, eps, threat):
@@ -222,6 +229,20 @@ def test_the_attack_nears_the_bound_and_exposes_a_broken_one(threat, monkeypatch
     monkeypatch.setattr(margins.Margins, "honest", lambda *given: honest(*given) + 3)
     with pytest.raises(UnsoundCertificateError):
         report_reader(*asked, **threat)
+
+
+@pytest.mark.parametrize(
+    ("more", "linked"),
+    [("", False), ("0.01 Sum(0, 3)", True), ("!Sum(0, 27).", True), ("0.5 Digit(2, 0, 1)", False)],
+)
+def test_doubt_about_other_inputs_counts_only_where_rules_link_them(more, linked):
+    """The sum follows from the digits, so it links them only once a rule says more about it."""
+    plain = builders.addition(3)
+    reader = Reader(Structure(plain.worlds.text + more, plain.wires), {"symbol": IDENTITY})
+    x = torch.zeros(1, 3, 10).index_fill(2, torch.tensor([4, 5]), 1.0)
+    x[0, 0, 4] = 2
+    radius = reader.certify(x, query="Digit(0, 0, *)").radius
+    assert 0 < radius < 0.2 if linked else 0.499 < radius < 0.5
 
 
 def test_a_tie_is_never_certified():

@@ -47,7 +47,7 @@ def test_two_backends_train_beside_a_fixed_sensor_and_are_stored(tmp_path, capsy
     x = {
         "a": noisy(digits[:, 0]),
         "b": noisy(digits[:, 1]),
-        "c": bright[:, None] - torch.rand(256, 2) / 4,
+        "c": bright[:, None].float() - torch.rand(256, 2) / 4,
     }
     wires = [("a", "given", "A(*)"), ("b", "digit", "B(*)"), ("c", "light", ["Bright"])]
     given = nn.Sequential(lipsense.layers.Affine(5.0, 0.0))

@@ -31,7 +31,7 @@ from lipsense.reporting.tables import FLAGS
 from lipsense.structured import builders
 from lipsense.structured.training import Examples
 
-_LEAST_EPOCHS = 20
+_LEAST_EPOCHS = 30
 _QUERY = "Symbol"
 
 
