@@ -35,7 +35,8 @@ def evaluate_reader(
 ) -> Outcome:
     """Whether each answer is right, survives the attack, and is certified. The attack raises if it
     breaks a certificate."""
-    structure, threat = reader.structure, {"query": query, "shared": shared, "faults": faults}
+    structure = reader.structure
+    threat: dict[str, Any] = {"query": query, "shared": shared, "faults": faults}
     parts, budget = structure.split(x), Budget.of(structure, norm, eps, shared, faults)
     device, asked = parts[0].device, structure.query(query)
     if not 0 < len(parts[0]) == len(asked.observed(answers)):

@@ -28,12 +28,12 @@ class _Balls(Threat):
 
     def lengths(self, delta: Tensor) -> Tensor:
         scaled = Threat("linf", units=self.units).lengths(delta.double())
-        parts = scaled.split(self.sizes, 1)  # type: ignore[arg-type]
+        parts = scaled.split(self.sizes, 1)
         return torch.cat([p.norm(dim=1, keepdim=True).expand_as(p) for p in parts], 1).to(delta)
 
     def steepest(self, direction: Tensor) -> Tensor:
         assert self.units is not None
-        parts = (direction * self.units).split(self.sizes, 1)  # type: ignore[arg-type]
+        parts = (direction * self.units).split(self.sizes, 1)
         return (torch.cat(list(map(Threat("l2").steepest, parts)), 1) * self.units).to(direction)
 
 
@@ -67,18 +67,16 @@ class _Target:
             flat = tuple(flat[count + n].where(taken[:, n, None], flat[n]) for n in range(count))
         return [each.unflatten(1, p.shape[1:]) for each, p in zip(flat, self.parts, strict=True)]
 
-    def __call__(self, point: Tensor) -> Tensor:
-        said = self.query.observed(
-            answer(self.structure, self.sensors, self.inputs(point), self.query)
-        )
-        wrong = ((said - self.observed[point[:, -1].long()]).abs() > 0).any(1)
+    def __call__(self, x: Tensor) -> Tensor:
+        said = self.query.observed(answer(self.structure, self.sensors, self.inputs(x), self.query))
+        wrong = ((said - self.observed[x[:, -1].long()]).abs() > 0).any(1)
         return torch.stack([~wrong, wrong], 1).double()
 
-    def surrogate(self, point: Tensor, p: float) -> Tensor:
+    def surrogate(self, x: Tensor, p: float) -> Tensor:
         """The exact margin, with the gradient of a smooth one: that reaches every input, and passes
         through the limit."""
-        structure, worlds, rows = self.structure, self.query.worlds, point[:, -1].long()
-        raw = scores(structure, self.sensors, self.inputs(point), p)
+        structure, worlds, rows = self.structure, self.query.worlds, x[:, -1].long()
+        raw = scores(structure, self.sensors, self.inputs(x), p)
         z = structure.spread(evidence := structure.clipped(raw.detach()), worlds)
         right, wrong = worlds.best_two(z, self.agrees[rows.cpu().numpy()]).T
         margin = (right - wrong).clamp(-_FARTHEST, _FARTHEST)

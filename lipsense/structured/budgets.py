@@ -35,6 +35,7 @@ class Budget:
         if isinstance(eps, Mapping):
             if set(eps) != set(structure.inputs):
                 raise InputError(f"eps needs a budget for each of {listing(structure.inputs)}")
-            eps, scales = 1.0, [check_budget(eps[name]) for name in structure.inputs]
+            scales = [check_budget(eps[name]) for name in structure.inputs]
+            eps = 1.0
         # In l-infinity, one budget for all inputs together is that budget for each.
         return cls(threat.norm, check_budget(eps), scales, shared and norm == "l2", int(faults))

@@ -87,8 +87,8 @@ class Reader(nn.Module):
         answer to `query` is not `answers`. The other arguments are those of `certify`.
         """
         structure, budget = self.structure, Budget.of(self.structure, norm, eps, shared, faults)
-        asked = structure.query(query), answers, budget
-        found, fooled = attack(structure, self._wired(), structure.split(x), *asked, **effort)
+        parts, asked = structure.split(x), structure.query(query)
+        found, fooled = attack(structure, self._wired(), parts, asked, answers, budget, **effort)
         if isinstance(x, Tensor):
             return torch.stack(found, 1), fooled
         return dict(zip(structure.inputs, found, strict=True)), fooled

@@ -16,7 +16,7 @@ from lipsense.devices import choose_device
 from lipsense.errors import InputError, listing
 from lipsense.io.resuming import ResumeStore
 from lipsense.layers.muon import stiefel_weights
-from lipsense.model import Classifier, check_range, check_shape
+from lipsense.model import Classifier, as_classifier, check_range, check_shape
 from lipsense.network.frozen import copy_of
 from lipsense.rules import reasoner_for
 from lipsense.specification import Goal
@@ -248,7 +248,7 @@ def train_reader(
             return setting[name] if isinstance(setting, Mapping) else setting
 
         if not isinstance(given := sensors[name], str):
-            return copy_of(Sensor(name, given, structure.sensors[name]).model).to(on)
+            return as_classifier(copy_of(as_classifier(given))).to(on)
         data = _inputs_of(name, examples, own(domain), own(shift))
         outputs, budget = structure.sensors[name].atoms.shape[1], check_budget(own(eps))
         learner = Learner.create(given, data, outputs, Threat(norm).norm, budget, preset)

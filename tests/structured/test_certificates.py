@@ -102,7 +102,7 @@ def test_a_formula_with_a_budget_for_each_input(x):
 
 
 def test_a_word_list_with_rules_and_a_shared_budget(x):
-    text = rules.symbols(3, "a b c".split()) + 'Hard\nHard <=> Symbol(0, "c").\n0.5 Hard\n'
+    text = rules.symbols(3, ["a", "b", "c"]) + 'Hard\nHard <=> Symbol(0, "c").\n0.5 Hard\n'
     text += '!Symbol(2, "a").'
     words = torch.tensor([[ord(c) - 97 for c in w] for w in ["aab", "abc", "ccc", "cab", "bbb"]])
     score, differs = scores(x, words, 0.5 * (words[:, 0] == 2)), ~torch.eye(5, dtype=torch.bool)
@@ -144,7 +144,7 @@ def test_arbitrary_frames_against_every_choice_of_them(faults, listed_sets, monk
     assert 0.93 * exact.sum() < found.sum() < 290
 
 
-def mixed_reader():
+def mixed_reader(text):
     """A picture gives a digit through two sensors, and a vector gives two Boolean atoms."""
     torch.manual_seed(0)
 
@@ -173,7 +173,6 @@ def mixed_reader():
         name: shared.lerp(torch.rand_like(shared), 0.2)
         for name in ("left", "right", "more", "extra")
     }
-    text = RULES.replace("-0.4 Sum(2) ^ Digit(C, 0)", "")
     return Reader(Structure(text, wires, limit=2.0), sensors), x | {"note": torch.randn(60, 3)}
 
 
@@ -183,11 +182,12 @@ def mixed_reader():
         ("linf", 0.05, {}),
         ("l2", 0.1, {"query": "Sum"}),
         ("l2", 0.25, {"query": "Odd v Sum(2)", "shared": True}),
-        ("l2", 0.1, {"query": "Digit(A, 0)", "shared": True, "faults": 1}),
+        ("l2", 0.02, {"query": "Digit(A, 0)", "shared": True, "faults": 1}),
     ],
 )
 def test_no_attack_breaks_a_certificate_of_several_sensors(norm, eps, threat):
-    reader, x = mixed_reader()
+    # Three inputs vote on A, which outlasts a fault only if no rule links it to other inputs.
+    reader, x = mixed_reader(RULES.partition("-0.4")[0] if "faults" in threat else RULES)
     certifier = {"flags": "interval+radius"}
     cert = reader.certify(x, norm, eps, certifier=certifier, search=False, **threat)
     found, fooled = reader.attack(x, cert.prediction, norm, eps, steps=12, restarts=2, **threat)

@@ -67,7 +67,8 @@ def test_two_backends_train_beside_a_fixed_sensor_and_are_stored(tmp_path, capsy
 
 def test_a_word_list_is_read_and_stored(tmp_path):
     (tmp_path / "words.txt").write_bytes("\ufeffab\r\n\r\n  ba \r\nab\r\nbé\r\nabb".encode())
-    assert (words := lipsense.read_words(tmp_path / "words.txt")) == ["ab", "ba", "bé", "abb"]
+    words = lipsense.read_words(tmp_path / "words.txt")
+    assert words == ["ab", "ba", "bé", "abb"]
     reader = Reader(builders.word(2, ["a", "b"], words), {"symbol": nn.Sequential()})
     lipsense.save(reader, tmp_path / "reader")
     x = torch.tensor([[[3.0, 0], [1, 0]]])

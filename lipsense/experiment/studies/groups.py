@@ -1,6 +1,5 @@
 """What the studies of several images under one set of rules share."""
 
-import functools
 import zipfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -38,7 +37,7 @@ def report(*keys: str, **columns: tuple[str, float, int]) -> Report:
     def plots(results: Results) -> dict[str, bytes]:
         return radius_plots(_Named(results, keys), every)
 
-    return Report(every, functools.partial(tables.accuracies, keys=every, **columns), plots)
+    return Report(every, lambda rows: tables.accuracies(rows, every, **columns), plots)
 
 
 class _Named:

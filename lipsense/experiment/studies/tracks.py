@@ -76,8 +76,8 @@ def run(settings: TrackSettings) -> Results:
     data = split_tracks(Path(settings.dataset), settings.validation)
     if not settings.checkpoint:
         backend = ["interval-net"] * (settings.norm == "linf")
-        eps = [2 / 255 if settings.norm == "linf" else 36 / 255]
-        settings = replace(settings, backend=settings.backend or backend, eps=settings.eps or eps)
+        usual = [2 / 255 if settings.norm == "linf" else 36 / 255]
+        settings = replace(settings, backend=settings.backend or backend, eps=settings.eps or usual)
     experiment = Experiment(
         replace(settings, validation=False), replace(data, shift=settings.shift or 0)
     )
