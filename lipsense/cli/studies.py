@@ -19,6 +19,8 @@ _HELPS = {  # of the studies of several inputs
     "words": {
         "dataset": "an .npz file of letters x, labels y (a = 0), word_length and word_fold",
         "eps": "budgets for each letter (default: 0.5 1, or the model's)",
+        "preset": "the model's size (default: standard)",
+        "epochs": "train for this many epochs (default: 26)",
         "validation": "test on the next fold, and leave out the test fold",
     },
     "sums": {"eps": "budgets for each digit (default: 0.1, or the model's)"},

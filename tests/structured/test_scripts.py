@@ -22,7 +22,7 @@ def elsewhere(tmp_path, monkeypatch):
 
 
 def run(name, options):
-    cli.study(name, "", f"{options} --backend groupsort --norm l2 --out out".split())
+    cli.study(name, "", f"{options} --backend groupsort --norm l2 --preset quick --out out".split())
     return json.loads(Path("out/results.json").read_text())["rows"]
 
 

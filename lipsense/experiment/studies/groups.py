@@ -85,7 +85,7 @@ def trained(
     results: Results,
     examples: Callable[[], list[Examples]],
     cell: Row,
-    least_epochs: float,
+    least_epochs: float = 0.0,
 ) -> tuple[Row, Classifier]:
     """A row's fields and its sensor: the checkpoint, or one that trains through the rules.
 

@@ -21,6 +21,7 @@ class AttackedSettings(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class WordSettings(Settings):
+    preset: str = "standard"
     lexicon: Path | None = None
     fold: int = 0
     lexicon_digest: str | None = None  # the run fills it in, so that an edited list never resumes

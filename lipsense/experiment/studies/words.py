@@ -31,7 +31,7 @@ from lipsense.reporting.tables import FLAGS
 from lipsense.structured import builders
 from lipsense.structured.training import Examples
 
-_LEAST_EPOCHS = 30
+_EPOCHS = 26
 _QUERY = "Symbol"
 
 
@@ -82,14 +82,14 @@ def run(settings: WordSettings) -> Results:
         raise InputError("give the letters with --dataset, and the word list with --lexicon")
     groups.check_backends(settings.backend)
     train, test, data = read_folds(Path(settings.dataset), settings.fold, settings.validation)
-    lexicon, is_l2 = read_lexicon(settings.lexicon, train.texts()), settings.norm == "l2"
-    settings = replace(
-        settings,
-        backend=settings.backend or ["orthogonal"] * is_l2 * (not settings.checkpoint),
-        validation=False,  # the folds have settled it
-        eps=settings.eps or ([0.5, 1.0] if is_l2 and not settings.checkpoint else []),
-        lexicon_digest=digest("\n".join(lexicon).encode()),
-    )
+    lexicon = read_lexicon(settings.lexicon, train.texts())
+    listed = digest("\n".join(lexicon).encode())
+    settings = replace(settings, validation=False, lexicon_digest=listed)  # the folds are chosen
+    if not settings.checkpoint:
+        settings = replace(settings, epochs=settings.epochs or _EPOCHS)
+    if not settings.checkpoint and settings.norm == "l2":
+        backend, budgets = settings.backend or ["orthogonal"], settings.eps or [0.5, 1.0]
+        settings = replace(settings, backend=backend, eps=budgets)
     experiment = Experiment(settings, replace(data, shift=settings.shift or 0))
     test, overlap = _test_words(test, experiment)
     rules, texts = {"none": None, "lexicon": lexicon}, test.texts()
@@ -99,7 +99,7 @@ def run(settings: WordSettings) -> Results:
             if results.has(**(cell := {"backend": name, "eps": eps, "seed": seed, "rule": rule})):
                 continue
             examples = functools.partial(_examples, train, rules[rule])
-            fields, model = groups.trained(experiment, results, examples, cell, _LEAST_EPOCHS)
+            fields, model = groups.trained(experiment, results, examples, cell)
             fields |= {"overlap": overlap, "lexicon_words": rules[rule] and len(lexicon)}
             for certifier in groups.certifiers(experiment, model):
                 how = {"norm": settings.norm, "eps": eps, "certifier": certifier, "seed": seed}
