@@ -8,6 +8,7 @@ from lipsense.errors import InputError, listing
 from lipsense.layers import Smoothed
 from lipsense.model import as_classifier
 from lipsense.network.frozen import run_surrogate
+from lipsense.network.precision import OWN
 from lipsense.structured.queries import Query
 from lipsense.structured.structure import SensorLayout, Structure
 from lipsense.threat import Threat
@@ -18,6 +19,9 @@ class Sensor:
 
     def __init__(self, name: str, model: nn.Module, layout: SensorLayout) -> None:
         self.name, self.model, self.layout = name, as_classifier(model), layout
+        # lipsense runs this copy, and leaves off a last softmax or sigmoid: the rules add up, and
+        # the bounds are on, the scores before it.
+        self.model.precision = OWN
         if any(isinstance(layer, Smoothed) for layer in self.model.modules()):
             raise InputError(f"the sensor {name!r} is smoothed, and needs bounds that are proofs")
         if self.model.ties and not layout.classes:

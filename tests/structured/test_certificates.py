@@ -9,6 +9,7 @@ from torch.testing import assert_close
 
 from lipsense import Classifier, KnowledgeBase, Reader, Structure, report_reader, rules
 from lipsense.errors import UnsoundCertificateError
+from lipsense.network.precision import Precision
 from lipsense.structured import builders, margins
 
 RULES = """
@@ -243,6 +244,16 @@ def test_doubt_about_other_inputs_counts_only_where_rules_link_them(more, linked
     x[0, 0, 4] = 2
     radius = reader.certify(x, query="Digit(0, 0, *)").radius
     assert 0 < radius < 0.2 if linked else 0.499 < radius < 0.5
+
+
+def test_a_last_softmax_does_not_reach_the_rules():
+    """Added as probabilities, the two weak frames would outvote the one that the bounds favour."""
+    model = Classifier(nn.Identity(), precision=Precision("float32", "softmax"))
+    reader = Reader(builders.track(3, range(2)), {"symbol": model})
+    x = torch.tensor([[[20.0, 0], [0, 2], [0, 2]]])
+    cert = reader.certify(x)
+    assert cert.prediction == reader(x) == 0
+    assert 2.66 < cert.radius < 16 / 6
 
 
 def test_a_tie_is_never_certified():
