@@ -149,7 +149,8 @@ def pgd(
     starts at random and aims at the next closest class. `units` is as in `certify`.
     """
     eps = check_budget(eps)
-    model = as_classifier(model, x)
+    with torch.backends.cudnn.flags(enabled=False):  # its rounding hinders only a certificate
+        model = as_classifier(model, x)
     model.check_inputs(x)
     budgets = x.new_full((len(x),), eps, dtype=torch.float64)
     return search(model, x, y, model.threat(norm, x, units), budgets, **effort)

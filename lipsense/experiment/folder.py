@@ -31,7 +31,14 @@ Files = dict[str, dict[str, Any]]  # by name: the `digest`, and how many rows ca
 _LOCK = ".lock"
 INDEX, UNFINISHED = "results.json", "unfinished"
 _OUTPUT_PATTERNS = (
-    *("model*.safetensors", "table.*", "classes.*", "contest.*", "*.p[nd][gf]"),
+    *(
+        "model*.safetensors",
+        "table.*",
+        "classes.*",
+        "contest.*",
+        "attribute_accuracy.*",
+        "*.p[nd][gf]",
+    ),
     *("certificates/*", f"{UNFINISHED}/results/*"),
 )
 _PACKAGES = ("lipsense", "torch", "numba", "numpy")

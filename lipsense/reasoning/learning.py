@@ -1,15 +1,10 @@
 """Learning the weights of soft formulas by maximum likelihood."""
 
-from collections.abc import Sequence
-from pathlib import Path
-
 import torch
 from torch import Tensor
 
 from lipsense.errors import InputError
-from lipsense.io.files import read_text
 from lipsense.reasoning.knowledge_base import KnowledgeBase
-from lipsense.reasoning.syntax import Source
 
 
 def learn_weights(
@@ -38,24 +33,3 @@ def learn_weights(
 
     optimiser.step(loss)
     return kb.with_weights(weights.detach())
-
-
-def learn_from_evidence(rules: Path, evidence: Path, predicted: Sequence[str]) -> str:
-    """The rule text whose weights best predict these predicates' evidence from the rest.
-
-    The evidence is one whole world: every atom that it does not make true is false.
-    """
-    declarations = Source.parse(read_text(rules), str(rules), "rules").of_kind("bare")
-    closed = [str(statement.children[0].children[0]) for statement in declarations]
-    kb = KnowledgeBase.read(rules, [], evidence=evidence, closed_world=closed)
-    predicates = [atom.partition("(")[0] for atom in kb.atoms]
-    if missing := set(predicted) - set(predicates):
-        raise InputError(f"the rules have no predicate {min(missing)}")
-    world = [kb.program.known.get(atom, False) for atom in range(len(kb.atoms))]
-    lines = (
-        "?" * (predicate in predicted) + atom if true or predicate in predicted else f"!{atom}"
-        for atom, predicate, true in zip(kb.atoms, predicates, world, strict=True)
-    )
-    asked = KnowledgeBase.parse(kb.text, [], evidence="\n".join(lines), source=str(rules))
-    observed = torch.tensor([[world[kb.index(atom)] for atom in asked.atoms]])
-    return learn_weights(asked, observed).text

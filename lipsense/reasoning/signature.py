@@ -26,7 +26,6 @@ from lipsense.reasoning.syntax import (
 MAX_ATOMS = 1_000_000
 MAX_RANGE = 100_000
 MAX_CLOSED = 100_000  # a larger closed-world predicate numbers only the atoms that are named
-_TYPED = 100
 Atom = tuple[str, tuple[str, ...]]  # a predicate and its constants
 
 
@@ -116,23 +115,24 @@ class Signature:
         self.stated = [int(self.number(name, self._places(name, each))) for name, each in stated]
 
     def _add_evidence(self, evidence: Source, declared: set[str]) -> None:
-        """A new constant that differs from another only in letter case is taken for a slip, except
-        in an undeclared type with too many constants to have been typed."""
+        """A new constant that differs from another only in letter case is taken for a slip."""
         folded = {(kind, c.casefold()): c for kind in declared for c in self.domains[kind]}
-        slips: dict[str, InputError] = {}
+        slips: dict[str, list[tuple[Node, str, str]]] = {}
         for fact in evidence.of_kind("fact"):
             for kind, term in self.typed(evidence, fact.children[1]):
                 if (constant := unquoted(term)) in self.domains.get(kind, ()):
                     continue
                 if (alike := folded.setdefault((kind, constant.casefold()), constant)) != constant:
-                    cause = f"{term} differs from {alike} only in letter case"
-                    slips.setdefault(
-                        kind, evidence.error(fact, f"{cause}; declare it if it is new")
-                    )
+                    slips.setdefault(kind, []).append((fact, constant, alike))
                 self._add(kind, [constant])
-        for kind, error in slips.items():
-            if kind in declared or len(self.domains[kind]) <= _TYPED:
-                raise error
+        for kind, found in slips.items():
+            fact, constant, alike = found[0]
+            names = dict.fromkeys(f'"{name}"' for _, *pair in found for name in pair)
+            raise evidence.error(
+                fact,
+                f"{constant} differs from {alike} only in letter case; if it is new, declare it "
+                f"in the rules: {kind} = {{{', '.join(names)}}}",
+            )
 
     def _number_atoms(self, rules: Source, named: list[Atom]) -> None:
         self.numbers: dict[str, range] = {}

@@ -124,7 +124,7 @@ class _Step:
         }
         self.device = next(next(iter(self.learners.values())).backend.parameters()).device
         self.preprocessing = {
-            name: trainer._Preprocessing(e.data, e.backend.task.eps, e.backend.recipe.distortion)
+            name: trainer.Preprocessing(e.data, e.backend.task.eps, e.backend.recipe.distortion)
             for name, e in self.learners.items()
         }
         self.ends = torch.tensor([0, *map(len, examples)], device="cpu").cumsum(0).tolist()

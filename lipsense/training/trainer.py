@@ -33,7 +33,7 @@ _MOST_EPOCHS = 300  # at the quick preset; a small table would only be learned b
 _ENOUGH_SPREAD = 10  # budgets; a feature that spreads this far gains little from spreading further
 
 
-class _Preprocessing:
+class Preprocessing:
     """Augments and scales a backend's inputs. Images keep their scale. Each feature of a vector is
     centred and scaled, so that none moves by more than eps and none dominates the others."""
 
@@ -58,7 +58,7 @@ class _Preprocessing:
 
 
 def task_for(data: Dataset, reasoner: Reasoner, norm: str, eps: float, preset: str) -> Task:
-    inputs, sensors = _Preprocessing(data, eps), reasoner.outputs
+    inputs, sensors = Preprocessing(data, eps), reasoner.outputs
     std, mean = torch.std_mean(inputs.scaling(data.train.for_statistics()))
     shape, domain = data.train.shape, inputs.domain
     return Task(shape, sensors, norm, eps, preset, domain, mean.item(), std.item() or 1.0)
@@ -83,7 +83,7 @@ def assemble(
     """
     task, device = backend.task, next(backend.parameters()).device
     inputs, samples = (
-        _Preprocessing(data, task.eps),
+        Preprocessing(data, task.eps),
         min(samples, (1 << 26) // math.prod(data.train.shape)),
     )
     x = inputs(data.train[torch.randperm(len(data.train))[:samples]].x.to(device))
@@ -164,7 +164,7 @@ def train(
     hurried = isinstance(last, SortNetLayer) and recipe.samples < _SHORT_RUN
     objective = Objective(reasoner, device, learn_weights, data.attributes, centred, not hurried)
     split = data.train.to_unless_on_disk(device)
-    inputs = _Preprocessing(data, backend.task.eps, recipe.distortion)
+    inputs = Preprocessing(data, backend.task.eps, recipe.distortion)
     epoch = _balanced_epoch(data.train.y.cpu())
 
     def loss_on(rows: Tensor, progress: float) -> Tensor:

@@ -91,7 +91,7 @@ def _add_link(parser: Parser, without: Sequence[str] = (), **helps: str) -> None
     helps["weights"] = "the state dict of your own encoder"
     helps["dataset"] = "images as for lipsense train, or an .npz file of complex or I/Q symbols"
     helps["checkpoint"] = "certify this link; skip training"
-    without = [*without, "budgets", "domain"]
+    without = [*without, "budgets", "domain", "attributes"]
     helps["seconds"] = "train each sensing expert for this long, whatever its backend"
     add = add_options(parser, LinkOptions, without, **helps).add_argument
     add(

@@ -95,9 +95,12 @@ def test_a_closed_predicate_may_have_far_too_many_atoms_to_list():
     assert len(kb.atoms) == 2001 and by_name(kb)["P(7)"] == pytest.approx(2000 / 3999)
 
 
-def test_a_dump_of_many_names_may_differ_in_letter_case():
-    facts = "\n".join(f"P(Name{n})" for n in range(100)) + "\n!P(NAME0)"
-    assert len(KnowledgeBase.parse("P(t)", evidence=facts).atoms) == 101
+def test_names_that_differ_in_letter_case_load_with_the_declaration_in_the_message():
+    facts = "\n".join(f"P(Name{n})" for n in range(200)) + "\n!P(NAME0)\nP(NAME7)"
+    with pytest.raises(InputError, match="line 201: NAME0 differs from Name0") as caught:
+        KnowledgeBase.parse("P(t)", evidence=facts)
+    declaration = str(caught.value).partition("in the rules: ")[2]
+    assert len(KnowledgeBase.parse(f"{declaration}\nP(t)", evidence=facts).atoms) == 202
 
 
 def test_each_database_is_a_network_of_its_own(tmp_path):
