@@ -86,7 +86,9 @@ def flips_within_the_walks(threat):
 def test_a_walk_never_steps_over_a_flip(threat, monkeypatch):
     assert not flips_within_the_walks(threat)
     honest = rays.PreparedReceiver.holds
-    monkeypatch.setattr(rays.PreparedReceiver, "holds", lambda self, psr: honest(self, psr - 9))
+    monkeypatch.setattr(
+        rays.PreparedReceiver, "holds", lambda self, psr, *wanted: honest(self, psr - 9, *wanted)
+    )
     assert flips_within_the_walks(threat)
 
 
