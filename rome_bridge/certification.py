@@ -51,6 +51,8 @@ def _ball_certifiers(
     """Check one network, and build its certifier `name` for each ball."""
     if model.domain is not None:
         raise InputError("a receiver's networks must not declare an input domain")
+    if model.ties:
+        raise InputError("a signal is no table, so an expert's rules cannot name columns")
     model.check_inputs(signal)
     model.check_weights()
     example, found = signal.new_zeros(1, *signal.shape[1:]), {}
@@ -83,6 +85,16 @@ def _bounded(receiver: Ensemble) -> list[Classifier]:
     return receiver.members
 
 
+def _refuse_endings(receiver: Ensemble) -> None:
+    """Bounds are on logits, so they say nothing of a vote on a softmax's or sigmoid's outputs."""
+    for model in _bounded(receiver):
+        if ending := model.precision.ending:
+            raise InputError(
+                f"an ensemble's networks must give logits, and one ends in a {ending}; "
+                "lipsense.Classifier(model.network) leaves that out"
+            )
+
+
 @dataclass(frozen=True)
 class ReceiverCertifier:
     """One receiver's Lipschitz constants or bound graphs. Its weights must not change later."""
@@ -96,11 +108,16 @@ class ReceiverCertifier:
     @classmethod
     @torch.no_grad()
     def build(
-        cls, receiver: Ensemble, signal: Tensor, name: str, threat: Threat, noise: str = "received"
+        cls, receiver: nn.Module, signal: Tensor, name: str, threat: Threat, noise: str = "received"
     ) -> "ReceiverCertifier":
-        """For signals with the shape, dtype and device of `signal`."""
+        """For an `Ensemble` or one network, on signals with the shape, dtype and device of
+        `signal`."""
         if noise not in NOISES:
             raise InputError(f"noise must be 'received' or 'ball', got {noise!r}")
+        if type(receiver) is Ensemble:
+            _refuse_endings(receiver)
+        else:
+            receiver = Ensemble([as_classifier(receiver, signal)])
         certifiers = [_ball_certifiers(name, model, signal, threat) for model in _bounded(receiver)]
         return cls(receiver, name, threat, noise, certifiers)
 
@@ -315,10 +332,8 @@ class PreparedReceiver:
         )
 
 
-def _fresh_ensemble(receiver: nn.Module, signal: Tensor) -> Ensemble:
+def _fresh_ensemble(receiver: Ensemble) -> Ensemble:
     """A fresh ensemble, which catches parts that were swapped in, hooked or set out of range."""
-    if type(receiver) is not Ensemble:
-        return Ensemble([as_classifier(receiver, signal)])
     for module in receiver, *(receiver.detector.modules() if receiver.detector else ()):
         refuse_hooks(module)
     return Ensemble(*(getattr(receiver, name) for name in receiver.stored))
@@ -335,9 +350,12 @@ def checked(
     if not isinstance(reception, Reception):
         raise InputError("certify takes a Reception, such as Channel()(encoder(images))")
     reception = reception[torch.arange(len(reception))]  # a copy is no inference tensor
-    signal = reception.received
-    how = _fresh_ensemble(receiver, signal), signal, name, threat_named(threat), noise
-    return ReceiverCertifier.build(*how), reception
+    fresh = _fresh_ensemble(receiver) if type(receiver) is Ensemble else receiver
+    how = fresh, reception.received, name, threat_named(threat), noise
+    certifier = ReceiverCertifier.build(*how)
+    if reception.sent_power is None and not bool(reception.sent.isfinite().all()):
+        raise InputError("the sent signal holds a NaN or an infinity, so give its sent_power")
+    return certifier, reception
 
 
 @torch.inference_mode(False)  # auto_LiRPA needs ordinary tensors
