@@ -35,7 +35,7 @@ def _line(rows: list[Row], every: list[Row], name: str, measure: str) -> dict[st
 
 
 def table(rows: list[Row]) -> Table:
-    """Certified accuracy at each PSR. No certifier can pass the line of the attacks."""
+    """Certified accuracy at each PSR. No certifier can pass the attacks on its own samples."""
     lines = []
     for link in _entries(rows):
         for same in link:
@@ -47,25 +47,37 @@ def table(rows: list[Row]) -> Table:
                 "certify ms": summary(map(milliseconds, same), 1, 3).partition(" ")[0],
             }
             lines.append(_line(same, rows, name, "certified") | times)
-        largest = max(link, key=lambda same: same[0]["samples"])
-        lines.append(_line(largest, rows, "(attacked)", "attacked"))
+        by_size = {same[0]["samples"]: same for same in link}
+        for size in sorted(by_size, reverse=True):
+            lines.append(_line(by_size[size], rows, "(attacked)", "attacked"))
     return Table(lines, words=3)
 
 
-def _area(rows: list[Row]) -> float:
-    return sum(row["certified"] for row in rows)
+def _best(link: list[list[Row]], every: list[Row]) -> list[Row]:
+    """The certifier with the most certified on the samples that all had; among equals, the one
+    that also had the most samples."""
+    fewest = min(same[0]["samples"] for same in link)
+
+    def merit(same: list[Row]) -> tuple[float, int]:
+        keys = {key: same[0][key] for key in (*_LINK, "receiver", "certifier")}
+        shared = (row for row in every if (keys | {"samples": fewest}).items() <= row.items())
+        return round(sum(row["certified"] for row in shared), 9), same[0]["samples"]
+
+    return max(link, key=merit)
 
 
 def files(results: Results) -> dict[str, bytes]:
     """The table, and a plot of each receiver under the certifier that suits it best."""
     rows, curves, times = results.rows, [], []
+    most = max(row["samples"] for row in rows)
     for link in _entries(rows):
-        best = max(link, key=_area)
+        best = _best(link, rows)
         row = best[0]
         place = row["backend"] + f", {row['encoder']}" * (row["encoder"] != "frozen")
         place += ", scrambled" * row["scrambled"]
         place += f", SNR {row['snr_db']:g} dB" * several(rows, "snr_db")
         series = f"{place}: {row['certifier']}"
+        series += f", {row['samples']} samples" * (row["samples"] < most)
         curves += certified_curve(results, best, "certified", series)
         spent = [row["expert_seconds"] for row in best if row["expert_seconds"] is not None]
         times += points("training the experts", ("", "seconds"), series, [""] * len(spent), spent)

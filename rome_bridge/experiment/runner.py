@@ -211,7 +211,9 @@ class Jamming:
             train_seconds=system.stages.seconds(),
             expert_seconds=system.stages.seconds(*EXPERT_STAGES) or None,
         )
-        metadata = replace(loaded.metadata if loaded else metadata, backend=backend, encoder=mode)
+        if loaded:  # its control shares its origin, and none of its experts
+            metadata = replace(loaded.metadata, train_seconds=None, expert_seconds=None)
+        metadata = replace(metadata, backend=backend, encoder=mode)
         return Link(encoder, receiver, scenario.test.x.shape[1:], scenario.data.classes, metadata)
 
     @torch.no_grad()

@@ -89,6 +89,7 @@ def test_both_encoders_and_a_checkpoint(run, tmp_path, lirpa):
     assert (out / "accuracy_by_psr.png").read_bytes().startswith(b"\x89PNG")
     again = run("--psr", -25, -5, "--checkpoint", out / whole[0]["model"], out="again")
     assert without_times(again) == without_times(co_trained)
+    assert {row["expert_seconds"] for row in again if row["receiver"] == "codeword"} == {None}
 
 
 @pytest.mark.parametrize("backend", ["linf-dist", "sortnet"])
