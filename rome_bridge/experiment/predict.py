@@ -43,14 +43,17 @@ def predictions(settings: PredictSettings) -> Iterator[list[Row]]:
         found = certify(link.receiver, reception, settings.psr, search=True, **options)
         sure = "" if found.confidence is None else f", confidence {found.confidence:g}"
         budget = f"PSR {settings.psr:g} dB, {describe([channel], threat)}{sure}"
-        columns = found.prediction, found.radius, found.max_psr_db, found.certified
+        with torch.no_grad():  # a noise ball's prediction is that of the signal without noise
+            answers = link.receiver(reception.received).argmax(1)
+        answers = found.prediction.where(found.max_psr_db.isfinite(), answers)
+        columns = answers, found.radius, found.max_psr_db, found.certified
         lines = zip(part.names, *(each.tolist() for each in columns), strict=True)  # type: ignore[arg-type]
         yield [
             {
                 "sample": sample,
                 "class": link.classes[y],
                 "radius": radius,
-                "max_psr_db": f"{largest:g}",
+                "max_psr_db": largest if settings.csv else f"{largest:g}",
                 "certified": int(certified),
                 "budget": budget,
             }

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from lipsense.data.arrays import is_iq
+from lipsense.errors import InputError
 from lipsense.io.metadata import Origin, checked, is_text
 from lipsense.model import check_range, check_shape
 from lipsense.network import CHUNK
@@ -82,4 +83,7 @@ class Link(Part):
                 given = given.reshape(-1, *self.input_shape)
         check_shape(given, self.input_shape, self.metadata.domain)
         check_range(given, self.metadata.domain)
+        peaks = given.flatten(1).abs().amax(1)
+        if self.metadata.domain is None and ((peaks > 0) & (peaks.log10().abs() > 30)).any():
+            raise InputError("a link computes in float32, so scale each sample to 1e-30 to 1e30")
         return given

@@ -59,6 +59,12 @@ def test_predict_gives_pythons_certificates_for_either_form_of_symbols(bpsk, tmp
         assert [row["certified"] == "1" for row in rows] == cert.certified.tolist()
 
 
+def test_predict_gives_the_class_that_was_heard_and_a_number_where_nothing_holds(bpsk, capsys):
+    heard, ball = (predicted(capsys, *bpsk, "--snr", -20, *e) for e in ([], ["--noise", "ball"]))
+    assert [row["class"] for row in ball] == [row["class"] for row in heard] != ["0", "1"] * 20
+    assert {row["max_psr_db"] for row in ball} == {"-inf"}
+
+
 def test_predict_sends_an_image_file(digits, tmp_path, capsys):
     Image.fromarray((digits.test.x[0, 0] * 255).byte().numpy()).save(tmp_path / "digit.png")
     link = ROOT / "experiments/checkpoints/mnist-jamming.safetensors"
@@ -97,7 +103,9 @@ def test_bad_input_is_named(bpsk, tmp_path, capsys):
     link, data = bpsk
     rome_bridge.save(rome_bridge.load(link).receiver, tmp_path / "part")
     np.save(tmp_path / "long.npy", np.ones((3, 2, 9)))
+    np.save(tmp_path / "faint.npy", np.full((3, 2, 4), -1e-60))
     for cause, words in {
+        "faint.npy: a link computes in float32": ("predict", link, tmp_path / "faint.npy"),
         "at least one FILE": ("predict", link),
         "--eps": ("predict", link, data, "--eps", 0.1),
         "long.npy: expected inputs": ("predict", link, data, tmp_path / "long.npy"),
