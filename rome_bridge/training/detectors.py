@@ -8,14 +8,12 @@ from torch.nn import functional as F
 
 from lipsense.data import Dataset, Split
 from rome_bridge.channel import Reception
-from rome_bridge.jammers import Agent, Generated, UniversalPgd, ascend
+from rome_bridge.jammers import Agent, Generated, UniversalPgd
 from rome_bridge.levels import MIDDLE, Levels
 from rome_bridge.models.detector import PowerDetector
 from rome_bridge.models.ensemble import Ensemble
 from rome_bridge.models.generator import Generator
 from rome_bridge.training.context import TrainingContext
-
-_HARDENED = 0.15  # the share of batches whose agent attacks the detector too
 
 
 def _agent(experts: Ensemble, context: TrainingContext) -> Agent:
@@ -29,16 +27,6 @@ def _agent(experts: Ensemble, context: TrainingContext) -> Agent:
     return Agent(any_expert, threat, context.preset.agent_steps, universal)
 
 
-def _receiver_loss(receiver: Ensemble, signal: Tensor, labels: Tensor, levels: Tensor) -> Tensor:
-    """Equation 16: the cross-entropies of the experts' mean logits and of the detector.
-
-    The second is capped, or a jammer would spend all its power on a detector it has already fooled.
-    """
-    votes, level_logits = receiver.inspect(signal)
-    evasion = F.cross_entropy(level_logits, levels, reduction="none").clamp_max(3)
-    return F.cross_entropy(votes.mean(1), labels) + evasion.mean()
-
-
 def train_detector(
     experts: Ensemble, levels: Levels, context: TrainingContext, known: Generator | None = None
 ) -> PowerDetector:
@@ -50,25 +38,11 @@ def train_detector(
     receiver = Ensemble(experts.requires_grad_(False).members, detector)
     jammer = Generated(known, threat) if known else _agent(experts, context)
 
-    @torch.no_grad()
-    def jam(reception: Reception, labels: Tensor, drawn: Tensor) -> Tensor:
-        psr_db = levels.draw(drawn)
-        if known or torch.rand(()) > _HARDENED:
-            return jammer(reception, labels, psr_db)
-        detector.eval()
-        jammed = ascend(
-            lambda signal: _receiver_loss(receiver, signal, labels, drawn),
-            reception,
-            threat,
-            psr_db,
-            preset.agent_steps,
-        )
-        detector.train()
-        return jammed
-
     def loss(reception: Reception, labels: Tensor) -> Tensor:
         drawn = torch.randint_like(labels, len(levels))
-        return F.cross_entropy(receiver.inspect(jam(reception, labels, drawn))[1], drawn)
+        with torch.no_grad():
+            jammed = jammer(reception, labels, levels.draw(drawn))
+        return F.cross_entropy(receiver.inspect(jammed)[1], drawn)
 
     context.fit([detector], loss, preset.detector_samples, "detector", untrained=True)
     return detector
