@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from lipsense.errors import InputError
+from lipsense.errors import InputError, listing
 from lipsense.io.cells import plain_number
 from lipsense.reasoning.knowledge_base import KnowledgeBase
 from lipsense.reasoning.naming import Headings
@@ -103,12 +103,15 @@ class Ties:
     """Turns a table's rows into the logits of the sensors that `ties` names.
 
     A network need not have outputs for those that come last, and any that it has are ignored.
+    `classes` are the atoms that the model can answer.
     """
 
-    def __init__(self, kb: KnowledgeBase, ties: dict[str, Tie], features: Sequence[str]) -> None:
+    def __init__(
+        self, kb: KnowledgeBase, ties: dict[str, Tie], features: Sequence[str], classes: list[str]
+    ) -> None:
         if kb.tree.span > CERTAIN / 4:
             raise InputError("the rules' weights could outweigh a column; write hard rules instead")
-        self.kb, self.ties, self.features = kb, ties, features
+        self.kb, self.ties, self.features, self.classes = kb, ties, features, classes
         self.sensors = [kb.sensors.index(atom) for atom in ties]
         self.largest_logit = CERTAIN / (4 * len(kb.sensors))
 
@@ -150,11 +153,17 @@ class Ties:
         readings = (self.logits(x) > 0).cpu().unique(dim=0)
         known = torch.full((len(readings), len(self.kb.atoms)), torch.nan, dtype=torch.float64)
         known[:, [self.kb.index(atom) for atom in self.ties]] = readings.double()
-        tree = self.kb.tree
-        for reading in readings[~tree.total(known.nan_to_num(), tree.agreeing(known)).isfinite()]:
-            pairs = zip(self.ties, reading.tolist(), strict=True)
+        tree, classes = self.kb.tree, list(map(self.kb.index, self.classes))
+        favoured = torch.zeros_like(known)  # so that the best world has a class if any world has
+        favoured[:, classes] = CERTAIN
+        scores, best = tree.infer(favoured, tree.agreeing(known), max_product=True)
+        for row in (~(scores.isfinite() & best[:, classes].bool().any(1))).nonzero()[:, 0]:
+            pairs = zip(self.ties, readings[row].tolist(), strict=True)
             facts = " ^ ".join(atom if holds else f"!{atom}" for atom, holds in pairs)
-            raise InputError(f"a row's columns say {facts[:400]}, which the hard rules forbid")
+            cause = "which the hard rules forbid"
+            if scores[row].isfinite():
+                cause = f"so the hard rules allow none of the classes {listing(self.classes)}"
+            raise InputError(f"a row's columns say {facts[:400]}, {cause}")
 
     def _values(self, x: Tensor) -> Tensor:
         if x.shape[1:] != (len(self.features),):

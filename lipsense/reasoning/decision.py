@@ -76,7 +76,7 @@ class Reasoner:
         if self.tied and interface:
             raise InputError("an interface would let sensors outvote the columns that rules name")
         kb = with_sensors(kb, list(dict.fromkeys([*kb.sensors, *self.tied])))
-        self.ties = Ties(kb, self.tied, self.features) if self.tied else None
+        self.ties = Ties(kb, self.tied, self.features, list(class_atoms)) if self.tied else None
         if len(set(self._numbers)) < max(2, len(self._numbers)):
             raise InputError("each of at least two classes needs an atom of its own")
         if decision not in DECISIONS:

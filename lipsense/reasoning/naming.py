@@ -46,6 +46,13 @@ class Headings:
                 whole[atom] = place
             elif len(constants := split_atom(atom)[1]) == 1:
                 by_constant[self.find(constants[0])].append(atom)
+        first: dict[tuple[str, int], str] = {}
+        for atom, place in whole.items():  # Grade("A+") and Grade("A-") have the same letters
+            if (other := first.setdefault((split_atom(atom)[0], place), atom)) != atom:
+                raise InputError(
+                    f"{other} and {atom} in the rules could both be {self.headings[place]!r}; "
+                    "give them names that differ in a letter or a digit"
+                )
         taken = set(whole.values())
         return whole | {
             named[0]: place

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -27,6 +28,8 @@ from lipsense.reasoning.syntax import (
 # By variable: the types of the arguments that it fills. Only integer types may be mixed. A
 # variable's value is a place among the constants of the first of its types.
 Types = dict[str, frozenset[str]]
+# A comment that reads as the rest of a term, as Python's `x // 2` would.
+_DIVISION = re.compile(r"[^\S\n]*//[^\S\n]*(\??\w+)[^\S\n]*($|[-+*/%^=<>]|v\s)", re.MULTILINE)
 
 
 class Literal(NamedTuple):
@@ -51,6 +54,7 @@ class Template:
         self.free = dict.fromkeys(outermost, frozenset[str]()) | self._types(self.body)
         if untyped := [name for name, kinds in self.free.items() if not kinds]:
             raise self.error(f"the variable {untyped[0]} is in no atom as an argument of its own")
+        self._check_hyphens()
         if both := [name for names in self._bound.values() for name in names if name in self.free]:
             raise self.error(
                 f"{both[0]} is used both inside and outside its quantifier; rename one, or "
@@ -158,6 +162,18 @@ class Template:
             return self.count(bound) * sum(self._size(part, types | bound) for part in parts)
         return 1
 
+    def _check_hyphens(self) -> None:
+        """A name may hold hyphens, but `i-1` for an integer is meant as a subtraction."""
+        known = set(self.free).union(*self._bound.values())
+        for name, kinds in self.free.items():
+            parts = name.split("-")
+            subtracts = len(parts) > 1 and any(is_integer(p) or p in known for p in parts)
+            if subtracts and kinds <= self.signature.integers.keys():
+                raise self.error(
+                    f"{name} reads as a subtraction, but not each of its names is a variable that "
+                    "is an argument of its own"
+                )
+
     def _check_comparison(self, node: Node, types: Types) -> None:
         tokens = [token for term in terms(node) for token in operands(term)]
         kinds = {kind for token in tokens if is_variable(token) for kind in types[token]}
@@ -165,6 +181,9 @@ class Template:
         if ordered or subtrees(node) or (kinds and kinds <= self.signature.integers.keys()):
             self._check_integers(tokens, types)
             self.numeric.add(id(node))
+            after = _DIVISION.match(self.source.text, node.meta.end_pos)
+            if after and (is_integer(after[1]) or after[1] in types):
+                raise self.error("'//' starts a comment; to divide and round down, write '/'")
         elif len(kinds) != 1:
             raise self.error("an equality needs a variable, and sides of one type")
         else:

@@ -62,11 +62,13 @@ def _with_formula(worlds: Worlds, formula: str) -> Worlds:
         raise InputError(f"cannot answer the query {formula!r}: {cause}") from None
 
 
-def _values(atoms: list[str]) -> list[int]:
-    """The integers that tell a variable's atoms apart, or else their positions."""
+def _values(variable: str, atoms: list[str]) -> list[int]:
+    """The integers at the `!` of a variable such as `Digit(A,!)`, or else its atoms' positions."""
+    arguments = re.findall(r'"[^"]*"|[^",()]+', variable)[1:]
     columns = zip(*(split_atom(atom)[1] for atom in atoms), strict=True)
-    varying = [column for column in columns if len(set(column)) > 1]
-    constants = varying[0] if len(varying) == 1 else ()
+    marked = [column for each, column in zip(arguments, columns, strict=True) if each == "!"]
+    marked = [column for column in marked if len(set(column)) > 1] or marked
+    constants = marked[0] if len(marked) == 1 else ()
     values = [int(each) for each in constants if re.fullmatch(r"-?\d{1,15}", each)]
     return values if len(set(values)) == len(atoms) else list(range(len(atoms)))
 
@@ -88,10 +90,11 @@ class Query:
         if not (asked := self._named(text)):
             self.worlds, asked = _with_formula(worlds, str(text)), {len(worlds.atoms)}
         self.unrelated = unrelated_atoms(self.worlds, asked, sensed)
+        is_atom = len(asked) == 1 and "(" in str(text) and not matching(worlds.atoms, str(text))
         blocks = {
             variable.atoms[0]: variable
             for variable in worlds.program.variables
-            if not variable.optional and asked.issuperset(variable.atoms)
+            if not variable.optional and asked.issuperset(variable.atoms) and not is_atom
         }
         rest = asked.difference(*(variable.atoms for variable in blocks.values()))
         names = [*worlds.atoms, str(text)]
@@ -100,7 +103,8 @@ class Query:
         for place, first in enumerate(sorted(blocks.keys() | rest)):
             self.variables.append(blocks[first].name if first in blocks else names[first])
             atoms = blocks[first].atoms if first in blocks else (first,)
-            values = _values([names[atom] for atom in atoms]) if first in blocks else [1]
+            spelled = [names[atom] for atom in atoms]
+            values = _values(self.variables[-1], spelled) if first in blocks else [1]
             entries += [(a, place, v, first in rest) for a, v in zip(atoms, values, strict=True)]
         self._names, self._entries = names, torch.tensor(entries, device="cpu").T
 

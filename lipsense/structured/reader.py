@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from lipsense.certification import Certificate
 from lipsense.errors import InputError, listing
 from lipsense.model import as_classifier
+from lipsense.network import refuse_hooks
 from lipsense.specification import ROUNDOFF
 from lipsense.structured.attack import attack
 from lipsense.structured.budgets import Budget, Eps
@@ -114,6 +115,7 @@ class Reader(nn.Module):
 
     def _wired(self) -> list[Sensor]:
         """Made afresh, which catches layers that were swapped in or hooked."""
+        refuse_hooks(self)
         layouts = self.structure.sensors
         return [Sensor(name, model, layouts[name]) for name, model in self.sensors.items()]
 

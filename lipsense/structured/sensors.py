@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from lipsense.certification import ModelCertifier
+from lipsense.certification import ModelCertifier, _gives_probabilities
 from lipsense.errors import InputError, listing
 from lipsense.layers import Smoothed
 from lipsense.model import as_classifier
@@ -19,6 +19,11 @@ class Sensor:
 
     def __init__(self, name: str, model: nn.Module, layout: SensorLayout) -> None:
         self.name, self.model, self.layout = name, as_classifier(model), layout
+        if not layout.classes and self.model.precision.ending in ("softmax", "log_softmax"):
+            raise InputError(
+                f"the sensor {name!r} ends in a softmax, so it has no logit for each atom; wire "
+                "its classes to a pattern such as Digit(*)"
+            )
         # lipsense runs this copy, and leaves off a last softmax or sigmoid: the rules add up, and
         # the bounds are on, the scores before it.
         self.model.precision = OWN
@@ -59,6 +64,18 @@ class PreparedSensor:
     def __init__(self, sensor: Sensor, x: Tensor, norm: str, certifier: str | None) -> None:
         self.sensor = sensor
         self.batch = ModelCertifier(sensor.model, x, norm, certifier=certifier).prepare(x)
+        network = sensor.model.network
+        squashes = {nn.Hardtanh, nn.Sigmoid, nn.Tanh} & set(map(type, network.modules()))
+        if (
+            squashes
+            and len(x)
+            and not sensor.layout.classes
+            and _gives_probabilities(network, x[:1])
+        ):
+            raise InputError(
+                f"the outputs of the sensor {sensor.name!r} lie in [0, 1], and each must be a "
+                "logit; lipsense.convert drops a last sigmoid"
+            )
         self.scores = (
             sensor.ordered(self.batch.scores) if sensor.layout.classes else sensor.scores(x)
         )

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from lipsense.certification import Certificate
 from lipsense.errors import InputError
 from lipsense.model import Classifier
+from lipsense.network import refuse_hooks
 from lipsense.structured import builders
 from lipsense.structured.reader import Reader
 
@@ -44,6 +45,7 @@ class StringReader(nn.Module):
         search: bool = True,
     ) -> Certificate:
         """As `lipsense.certify`, for the whole string, when every image may move by eps at once."""
+        refuse_hooks(self)
         found = self.reader.certify(x, norm, eps, query=_QUERY, certifier=certifier, search=search)
         return replace(found, prediction=self._classes(found.prediction))
 

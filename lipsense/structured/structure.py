@@ -154,6 +154,11 @@ class Structure:
             names = [atom_name(*split_atom(atom)) for atom in named]
             if missing := sorted(set(names) - set(atoms)) or ["in an empty list"] * (not names):
                 raise InputError(f"the rules have no atom {missing[0]}")
+            if closed := set(names) & {atoms[atom] for atom in self.worlds.program.known}:
+                raise InputError(
+                    f"{min(closed)} is closed-world, so no sensor could make it true; declare it "
+                    "without the *"
+                )
             return dict(enumerate(map(atoms.index, names)))
         found = matching(atoms, named) or {}
         blocks = {v.atoms for v in self.worlds.program.variables if not v.optional}

@@ -48,8 +48,13 @@ def test_computed_arguments_keep_their_domain_s_spelling():
 
 
 def test_hyphens_in_names_are_no_subtraction():
-    text = "my-type = {T-shirt, 2020-01}\nIs(my-type)\nIs(my-var).\n1 Is(T-shirt) ^ Is(2020-01)"
+    text = "my-type = {T-shirt, 2020-01}\nIs(my-type)\nIs(my-var) v Is(p-1).\n"
+    text += "1 Is(T-shirt) ^ Is(2020-01)"
     assert true_atoms(KnowledgeBase.parse(text)) == ["Is(T-shirt)", "Is(2020-01)"]
+
+
+def test_a_comment_may_follow_a_comparison():
+    assert len(KnowledgeBase.parse(HEAD + "1 P(x, y) ^ x < y // 2 numbers, in order").weights) == 1
 
 
 def test_two_numbers_of_15_digits_add_up():
@@ -80,6 +85,10 @@ def test_two_numbers_of_15_digits_add_up():
         ("P(x, y) => Is(x / y).", "has no value, x = -2, y = 0"),
         ("P(x, x) => x * 999999999999 * 999999999999 > 0.", "has no value"),
         ("Is(x + 1).", "the variable x is in no atom"),
+        ("Is(x-1) => Is(x-2).", "x-1 reads as a subtraction"),
+        ("P(x, x) => Is(x-k).", "x-k reads as a subtraction"),
+        ("1 P(x, y) ^ x = y // 2", "starts a comment"),
+        ("1 P(x, y) ^ x = (y + 1) // x => Is(1)", "starts a comment"),
         ("P(x, x) => Called(x + 1).", "which a name is not"),
         ("Called(x) => Is(x + 1).", "x is not an integer"),
         ("P(x, x) => Is(x + 1.5).", "1.5 is not an integer"),

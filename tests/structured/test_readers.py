@@ -7,6 +7,7 @@ from torch import nn
 import lipsense
 from commands import refused
 from lipsense import Classifier, InputError, Reader, Structure, cli, rules, train_reader
+from lipsense.network.precision import Precision
 from lipsense.structured import builders
 
 TEXT = """
@@ -20,6 +21,7 @@ A(a) ^ B(b) => Sum(a + b).
 """
 WIRES = [("a", "digit", "A(*)"), ("b", "digit", "B(*)")]
 DIGIT = {"digit": Classifier(nn.Identity())}
+SOFTMAX = Precision("float32", "softmax")
 X = torch.rand(4, 2, 3)
 
 
@@ -81,9 +83,28 @@ def test_a_string_reader_answers_in_the_models_order_of_classes():
     assert reader(torch.tensor([[[2.0, 0, 1], [2, 0, 1]]])).tolist() == [[2, 0]]
 
 
+def test_a_hooked_reader_is_not_certified():
+    model = Classifier(nn.Identity(), classes="012")
+    string = lipsense.StringReader(model, rules.symbols(2, range(3)), 2)
+    for reader in Reader(Structure(TEXT, WIRES), DIGIT), string:
+        reader.register_forward_pre_hook(lambda _, given: -given[0])
+        with pytest.raises(InputError, match="hook"):
+            reader.certify(X)
+
+
 def test_an_empty_batch():
     cert = Reader(Structure(TEXT, WIRES), DIGIT).certify(X[:0], query="Sum")
     assert cert.prediction.shape == cert.radius.shape == (0,)
+
+
+def flags(sensor, more=""):
+    return Reader(Structure("A\nB\nC\n" + more, [("a", "s", ["A", "B", "C"])]), {"s": sensor})
+
+
+def test_a_variable_with_one_value():
+    reader = flags(nn.Sequential(), 't = {5}\nu = {"a,!"}\nOnly(u, t!)')
+    queries = 'Only("a,!", 5)', '!Only("a,!", 5)', "Only", 'Only("a,!", *)'
+    assert [reader(X[:1, :1], query).item() for query in queries] == [1, 0, 5, 5]
 
 
 def trained_on(labels):
@@ -97,6 +118,9 @@ def trained_on(labels):
         (lambda r: Structure(TEXT, [("a", "digit", "C(*)")]), "no atom like"),
         (lambda r: Structure(TEXT, [("a", "digit", ["Dark"])]), "no atom Dark"),
         (lambda r: Structure(TEXT, [*WIRES, ("c", "digit", "Sum(*)")]), "differ in their classes"),
+        (lambda r: Structure("*Wet", [("a", "digit", ["Wet"])]), "Wet is closed-world"),
+        (lambda r: flags(nn.Sequential(nn.Sigmoid())).certify(X[:, :1]), "must be a logit"),
+        (lambda r: flags(Classifier(nn.Identity(), precision=SOFTMAX)), "ends in a softmax"),
         (lambda r: Structure(TEXT, WIRES, words=["ab"]), "Symbol"),
         (lambda r: Structure(TEXT, WIRES, limit=float("nan")), "limit"),
         (lambda r: builders.word(2, ["a", "b"], ["abb", "cc"]), "no word"),

@@ -156,6 +156,37 @@ def test_what_cannot_be_tied_is_refused():
         lipsense.certify(tied_model(RULES + "Is_Minor => !Above(Age, 1)."), x)
 
 
+def test_a_row_that_leaves_the_model_no_class_is_refused():
+    text = "answer = {Approve, Deny, Refer}\nClass(answer!)\nMinor\nMinor => Class(Refer).\n"
+    model = loans_model().with_rules(text + "50 Class(Refer)", ["Approve", "Deny"])
+    assert lipsense.certify(model, torch.zeros(1, 2).double(), eps=0.1).certified
+    with pytest.raises(InputError, match="say Minor, so the hard rules allow none of the classes"):
+        lipsense.certify(model, torch.eye(2).double())
+
+
+def test_two_values_never_share_a_column():
+    with pytest.raises(InputError, match="could both be 'change_1'"):
+        columns.find_ties(['Change("-1")', "Change(1)"], ["change_1"])
+
+
+@pytest.mark.parametrize(("suffix", "decision"), [("pt2", "world"), ("onnx", "marginal")])
+def test_an_exported_model_reads_its_columns(suffix, decision, tmp_path):
+    runtime = pytest.importorskip("onnxruntime") if suffix == "onnx" else None
+    model, x, path = tied_model(decision=decision), rows(60), tmp_path / f"model.{suffix}"
+    x[:20, 2], x[20:30, 2], x[-1, 0] = 1, 1 + 2.0**-52, 1e9  # at the threshold, past it, abstaining
+    model.input_shape = (4,)
+    lipsense.save(model, tmp_path / "model")
+    cli.main(["export", str(tmp_path / "model"), str(path)])
+    if runtime:
+        scores = torch.tensor(runtime.InferenceSession(path).run(None, {"input": x.numpy()})[0])
+        assert torch.equal(lipsense.load(path).predict(x), model.predict(x))
+    else:
+        scores = torch.export.load(path).module()(x)
+    expected = enumerated(model, x[:-1], decision)
+    torch.testing.assert_close(scores[:-1].softmax(1), expected.softmax(1))
+    assert scores[-1].isnan().all()
+
+
 @pytest.mark.parametrize(
     ("atom", "truths"),
     [
