@@ -70,15 +70,15 @@ def default_certifier(model: Classifier, norm: str) -> str:
     return "interval" if norm == "linf" else "radius"
 
 
-def _gives_probabilities(network: nn.Sequential, example: Tensor) -> bool:
+def gives_probabilities(network: nn.Sequential, example: Tensor) -> bool:
     if not set(map(type, network.modules())) & {Regions, Smoothed}:
         everywhere = torch.full_like(example, 1e30, dtype=torch.float64)
         lower, upper = propagate(network, -everywhere, everywhere)
         return bool(((lower > -1e-6) & (upper < 1 + 1e-6)).all())
     if isinstance(first := network[0], Regions):
-        parts = map(_gives_probabilities, map(freeze, first.networks), first.crops(example))
+        parts = map(gives_probabilities, map(freeze, first.networks), first.crops(example))
         return all(parts) if first.summed else any(parts)
-    return isinstance(last := network[-1], Smoothed) and _gives_probabilities(
+    return isinstance(last := network[-1], Smoothed) and gives_probabilities(
         freeze(last.base), run(network[:-1], example)
     )
 
@@ -89,7 +89,7 @@ def check_logits(model: Classifier, example: Tensor) -> None:
     if (
         kinds & {nn.Hardtanh, nn.Sigmoid, nn.Tanh}
         and (Smoothed in kinds or model.reasoner or model.logits(example).shape[1] == 1)
-        and _gives_probabilities(model.network, example)
+        and gives_probabilities(model.network, example)
     ):
         raise InputError(
             "the network's outputs lie in [0, 1], and each must be a logit; "

@@ -129,7 +129,7 @@ class SmoothedDistance(torch.autograd.Function):
             both = sparse.compute(sparse.NORM, x, x, w, p=p, tolerance=tolerance, with_largest=True)
         if both is None:
             smooth = ops.distance(x, w, p, None, tolerance)
-            value = ops.distance(x, w, math.inf, None, 0.0)
+            value = ops.distance(x, w, math.inf, None, 0.0).clone()  # it may be a view
         else:  # two tensors, so that the caller may change the value in place
             smooth, value = (torch.from_numpy(part) for part in both.numpy())
         _save_distance(ctx, (x, w, p, None, tolerance), smooth)

@@ -45,6 +45,8 @@ def describe(model: Classifier) -> Header:
             "closed_world": reasoner.kb.closed_world,
             "interface": reasoner.interface and asdict(reasoner.interface),
         }
+        if reasoner.ties and not model.metadata.layout.features:
+            header["reasoner"]["features"] = reasoner.features
     if model.precision != OWN:
         header["precision"] = asdict(model.precision)
     return header | {n: getattr(model, n) for n in _FIELDS} | {"settings": dict(model.settings)}
@@ -84,7 +86,8 @@ def assemble(header: Header, tensors: Tensors) -> Classifier:
         facts = {key: stored[key] for key in ("evidence", "closed_world") if key in stored}
         kb = KnowledgeBase.parse(stored["rules"], stored["sensors"], **facts)
         interface = Interface(**stored["interface"]) if stored.get("interface") else None
-        reasoner = Reasoner(kb, stored["class_atoms"], stored["decision"], interface)
+        features = stored.get("features", ())
+        reasoner = Reasoner(kb, stored["class_atoms"], stored["decision"], interface, features)
     fields = {name: header[name] for name in (*_FIELDS, "settings")}
     arithmetic = header.get("precision", {})
     precision = (RuntimePrecision if "longest_sum" in arithmetic else Precision)(**arithmetic)

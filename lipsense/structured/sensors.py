@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from lipsense.certification import ModelCertifier, _gives_probabilities
+from lipsense.certification import ModelCertifier, gives_probabilities
 from lipsense.errors import InputError, listing
 from lipsense.layers import Smoothed
 from lipsense.model import as_classifier
@@ -70,7 +70,7 @@ class PreparedSensor:
             squashes
             and len(x)
             and not sensor.layout.classes
-            and _gives_probabilities(network, x[:1])
+            and gives_probabilities(network, x[:1])
         ):
             raise InputError(
                 f"the outputs of the sensor {sensor.name!r} lie in [0, 1], and each must be a "

@@ -255,3 +255,13 @@ def test_a_named_column_never_becomes_a_sensor(loans, capsys, rules, options, ca
     (loans / "loans.mln").write_text(LOANS + rules)
     command = ["train", "loans.csv", "--rules", "loans.mln", *options]
     assert cause in refused(capsys, cli.main, command)
+
+
+def test_a_saved_model_keeps_ties_that_were_given_to_its_reasoner(tmp_path):
+    kb = KnowledgeBase.parse(LOANS, ["Class(Approve)", "Class(Deny)"])
+    reasoner = Reasoner(kb, kb.sensors, features=["income", "minor"])
+    layer = nn.Linear(2, 2)
+    layer.weight.data, layer.bias.data = torch.zeros(2, 2), torch.tensor([5.0, 0])
+    lipsense.save(Classifier(layer, reasoner), tmp_path / "m")
+    x = torch.tensor([[0.3, 0], [0.3, 1]])
+    assert lipsense.load(tmp_path / "m").predict(x).tolist() == [0, 1]
