@@ -301,7 +301,8 @@ def test_cost_picks_skipping_for_trained_weights_and_large_batches_only():
 
 
 def test_a_smoothed_distance_can_be_changed_in_place_when_only_its_value_skips(monkeypatch):
-    monkeypatch.setattr(cost, "pays", lambda *arguments, **_: arguments[5] == 1)
+    monkeypatch.setattr(cost, "pays", lambda *arguments, **_: arguments[5:] == (1,))
+    monkeypatch.setattr("lipkernels.cpu.direct.distance", lambda *_: None)
     x, w = torch.randn(70, 40, requires_grad=True), torch.randn(4, 40)
     lk.smoothed_distance(x, w, 8, tolerance=1e-9).add_(1).sum().backward()
     assert_close(x.grad, torch.autograd.grad(torch.cdist(x, w, 8).sum(), x)[0], atol=1e-4, rtol=0)
