@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from lipsense.errors import InputError
 from lipsense.model import as_classifier, best_class
 from lipsense.network import CHUNK
+from lipsense.schema import Schema
 from lipsense.threat import GivenUnits, Threat, check_budget, per_sample
 
 # A maximum passes its gradient to one input, so distance layers lend that of an lp norm instead.
@@ -98,6 +99,38 @@ def _chunk_size(model: Target, x: Tensor) -> int:
     return max(1, min(CHUNK, _KEPT_BYTES // sum(kept)))
 
 
+def _lead(scores: Tensor, allowed: Tensor) -> Tensor:
+    """How far the best class that is not allowed is ahead of the best one that is."""
+    return scores.masked_fill(allowed, -torch.inf).amax(1) - scores.where(allowed, -torch.inf).amax(
+        1
+    )
+
+
+def _worst_rows(model: Target, x: Tensor, allowed: Tensor, schema: Schema) -> Tensor:
+    """Of the rows that each of a table's rows stands for, the one nearest to a wrong answer.
+
+    It tries each case at the corner that the gradient points to.
+    """
+    filled, rows = schema.filled(x), schema.is_open(x).nonzero()[:, 0]
+    worst, lead = filled.clone(), _lead(model(filled), allowed)
+    numeric = torch.tensor(schema.numeric, device=x.device)
+    for cases in schema.cases(x, rows):
+        for lower, upper, places in cases.split(CHUNK):
+            owner = rows[places]
+            with torch.enable_grad():
+                centre = lower.lerp(upper, 0.5).requires_grad_()
+                gain = _lead(model.surrogate(centre, _POWERS[0]), allowed[owner])
+                corner = upper.where(torch.autograd.grad(gain.sum(), centre)[0] > 0, lower)
+            points = corner.where(numeric | (lower == upper), filled[owner])
+            found = _lead(model(points), allowed[owner]).nan_to_num(torch.inf)
+            lead.scatter_reduce_(0, owner, found, "amax")
+            best = (found == lead[owner]).nonzero()[:, 0]
+            last = torch.full_like(lead, -1, dtype=torch.long)
+            last.scatter_reduce_(0, owner[best], best, "amax")  # one of several equal leads
+            worst[last >= 0] = points[last[last >= 0]]
+    return worst
+
+
 def search(
     model: Target,
     x: Tensor,
@@ -114,7 +147,9 @@ def search(
         torch.manual_seed(seed)
         x, eps = x.detach().clone(), eps.clamp_max(_FARTHEST)
         scores = model(x)
-        y = _allowed(y, scores.shape[1], len(x))
+        y, given = _allowed(y, scores.shape[1], len(x)), x
+        if threat.schema and threat.schema.is_open(x).any():
+            scores = model(x := _worst_rows(model, x, y, threat.schema))
         with torch.random.fork_rng():
             size = _chunk_size(model, x) if len(x) > 1 else 1
         found, fooled = x.clone(), _outside(scores, y)
@@ -128,7 +163,7 @@ def search(
                     start = threat.project(start + per_sample(reach, x) * noise, start, reach)
                 points, won = _descend(model, x[rows], y[rows], target, start, threat, reach, steps)
                 found[rows[won]], fooled[rows] = points[won], won
-    return found, fooled
+    return (found if x is given else found.where(per_sample(fooled, x), given)), fooled
 
 
 def pgd(
@@ -139,6 +174,7 @@ def pgd(
     eps: float = 0.0,
     *,
     units: GivenUnits = None,
+    category_changes: int | None = None,
     **effort: Any,
 ) -> tuple[Tensor, Tensor]:
     """Look within eps of x for inputs that `model` does not classify as y.
@@ -146,11 +182,13 @@ def pgd(
     y holds each sample's class, or is Boolean [batch, classes] and marks the classes that will do.
     Returns the inputs found (x where there is none), and a Boolean [batch] that marks them. There
     are `restarts` = 5 runs of `steps` = 40, under `seed` = 0. The first starts at x; each later one
-    starts at random and aims at the next closest class. `units` is as in `certify`.
+    starts at random and aims at the next closest class. `units` and `category_changes` are as in
+    `certify`. On a table, the runs start from the worst choice of categories and missing cells.
     """
     eps = check_budget(eps)
     with torch.backends.cudnn.flags(enabled=False):  # its rounding hinders only a certificate
         model = as_classifier(model, x)
-    model.check_inputs(x)
+    model.check_inputs(model.filled(x))
     budgets = x.new_full((len(x),), eps, dtype=torch.float64)
-    return search(model, x, y, model.threat(norm, x, units), budgets, **effort)
+    threat = model.threat(norm, x, units, category_changes=category_changes)
+    return search(model, x, y, threat, budgets, **effort)

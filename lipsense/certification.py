@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from lipsense import bounds
 from lipsense.bounds.base import Certifier
+from lipsense.bounds.interval import Interval
 from lipsense.bounds.search import holds, largest_radius
 from lipsense.errors import InputError
 from lipsense.layers import Regions, Smoothed
@@ -30,7 +31,8 @@ class Certificate:
     """One entry a sample. No input within `radius` of a sample changes its `prediction`.
 
     `certified` says that the radius reaches `eps`. A radius of 0 proves nothing. `confidence` is
-    None for a proof; a probabilistic certifier predicts -1 where it abstains.
+    None for a proof; a probabilistic certifier predicts -1 where it abstains. For a table's model,
+    `covers` says what else may differ, in categories and missing cells.
     """
 
     prediction: Tensor
@@ -41,6 +43,7 @@ class Certificate:
     certifier: str
     reasoning: str | None
     confidence: float | None
+    covers: str | None = field(default=None, kw_only=True)
 
 
 @dataclass(frozen=True)
@@ -132,17 +135,18 @@ class ModelCertifier:
         reasoning: str | None = None,
         branches: int = 0,
         faults: int = 0,
+        category_changes: int | None = None,
     ) -> None:
         asked = None if reasoning is None else Method(reasoning, branches)
         self.model = model = as_classifier(model, example)
-        model.check_inputs(example[:1] if isinstance(example, Tensor) else example)
+        model.check_inputs(model.filled(example[:1] if isinstance(example, Tensor) else example))
         model.check_weights()
         self.form = example.shape[1:], example.dtype, example.device
         example = example[:2].clone() if len(example) else example.new_zeros(1, *self.form[0])
         model.logits(example)  # names a layer that does not fit
-        example = example[:1]
+        self.example = example = model.filled(example[:1])
         check_logits(model, example)
-        self.threat = threat = model.threat(norm, example, units, faults)
+        self.threat = threat = model.threat(norm, example, units, faults, category_changes)
         self.name = certifier or default_certifier(model, threat.norm)
         self.stages = [
             bounds.create(name, model.network, example, threat, model.precision)
@@ -150,6 +154,8 @@ class ModelCertifier:
         ]
         if ties := model.ties:
             self.stages = [_WithTies(stage, ties, example) for stage in self.stages]
+        if threat.schema and threat.schema.changes and self.stages[0].confidence is not None:
+            raise InputError("category changes need a model that is not smoothed")
         reasoner = model.reasoner
         self.method = (asked or Method(reasoner.best_method, branches)) if reasoner else None
 
@@ -158,10 +164,34 @@ class ModelCertifier:
             return self.prepare(x).certificate(eps, search)
 
     def prepare(self, x: Tensor) -> "PreparedBatch":
-        self.model.check_inputs(x)
+        self.model.check_inputs(self.model.filled(x))
         if (form := (x.shape[1:], x.dtype, x.device)) != self.form:
             raise InputError(f"this certifier is for samples of {self.form}, and not of {form}")
         return PreparedBatch(self, x.clone() if x.is_inference() else x)
+
+    def margins(self, reach: LogitBounds, y: int) -> Tensor:
+        return self.model.margins(reach, y, self.method, self.threat.faults)
+
+    @functools.cached_property
+    def _interval(self) -> Certifier:
+        model = self.model
+        return bounds.create("interval", model.network, self.example, self.threat, model.precision)
+
+    def box_margins(
+        self, stage: Certifier, lower: Tensor, upper: Tensor, eps: Tensor, y: int
+    ) -> Tensor:
+        """Margins within eps of boxes of a table's rows: the better of intervals on the box itself,
+        and of `stage` on a ball around it."""
+        model, threat, interval = self.model, self.threat, self._interval
+        assert isinstance(interval, Interval)
+        box = threat.box(lower, eps)[0], threat.box(upper, eps)[1]
+        reach = interval.between(*box)
+        found = self.margins(model.ties.bounds(reach, *box) if model.ties else reach, y)
+        centre, wider = threat.enclosing(lower, upper, eps)
+        if self.name != "interval" and len(rows := (wider <= MAX_BUDGET).nonzero()[:, 0]):
+            prepared = stage.prepare(centre[rows], model.outputs(centre[rows]))
+            found[rows] = found[rows].fmax(self.margins(stage.bounds(prepared, wider[rows]), y))
+        return found
 
 
 class BatchCertifier:
@@ -198,7 +228,9 @@ class PreparedBatch:
     """One batch after its forward pass, ready to bound its margins at any budget."""
 
     def __init__(self, certifier: ModelCertifier, x: Tensor) -> None:
-        self.certifier, outputs = certifier, certifier.model.outputs(x)
+        self.certifier, self.x, schema = certifier, x, certifier.threat.schema
+        self.is_open = schema.is_open(x) if schema else None
+        outputs = certifier.model.outputs(x := certifier.model.filled(x))
         self.stages = [(stage, stage.prepare(x, outputs)) for stage in certifier.stages]
         logits = certifier.model.with_columns(outputs, x)
         self.scores = certifier.model.decide(logits)
@@ -216,10 +248,30 @@ class PreparedBatch:
         for index, (stage, prepared) in enumerate(self.stages[:stages]):
             if index and stages is None:
                 wanted = wanted.masked_fill(holds(found), ABSTAIN)
-            for y, part in by_class(wanted, stage.batch_size):
-                reach = stage.bounds(prepared[rows[part]], eps[part])
-                margins = owner.model.margins(reach, y, owner.method, owner.threat.faults)
+            plain = wanted
+            if self.is_open is not None:
+                plain = wanted.masked_fill(self.is_open[rows], ABSTAIN)
+                others = wanted.masked_fill(~self.is_open[rows], ABSTAIN)
+                found = found.fmax(self._open_margins(stage, rows, eps, others))
+            for y, part in by_class(plain, stage.batch_size):
+                margins = owner.margins(stage.bounds(prepared[rows[part]], eps[part]), y)
                 found[part] = found[part].fmax(margins) if index else margins
+        return found
+
+    def _open_margins(self, stage: Certifier, rows: Tensor, eps: Tensor, classes: Tensor) -> Tensor:
+        """The least margins over all the rows that each of a table's rows stands for. They are NaN
+        for the class -1, and for a smoothed model."""
+        found = eps.new_full((len(rows), self.scores.shape[1] - 1), torch.nan)
+        schema = self.certifier.threat.schema
+        assert schema is not None
+        for y, part in by_class(classes, len(rows)) if stage.confidence is None else ():
+            least, budgets = found[part].fill_(torch.inf), eps[part]
+            for cases in schema.cases(self.x, rows[part]):
+                for lower, upper, owner in cases.split(stage.batch_size):
+                    margins = self.certifier.box_margins(stage, lower, upper, budgets[owner], y)
+                    margins = margins.where(margins.isfinite(), -torch.inf)
+                    least.scatter_reduce_(0, owner[:, None].expand_as(margins), margins, "amin")
+            found[part] = least
         return found
 
     def possible(self, eps: Tensor, known: Certificate | None = None) -> Tensor:
@@ -274,7 +326,8 @@ class PreparedBatch:
         if (confidence := owner.stages[0].confidence) is not None:
             prediction = prediction.where(holds(margins(rows, radius * 0, None)), ABSTAIN)
         how = owner.threat.norm, eps, owner.name, reasoning, confidence
-        return Certificate(prediction, radius, certified, *how)
+        covers = owner.threat.schema.covers if owner.threat.schema else None
+        return Certificate(prediction, radius, certified, *how, covers=covers)
 
 
 def certify(
@@ -288,6 +341,7 @@ def certify(
     reasoning: str | None = None,
     branches: int = 0,
     faults: int = 0,
+    category_changes: int | None = None,
     search: bool = True,
 ) -> Certificate:
     """Certify `model` on the batch x against changes of at most eps.
@@ -299,9 +353,14 @@ def certify(
     "lagrangian", and defaults to the tightest that is affordable; `branches` tightens the latter.
     The certificate also holds if any `faults` sensors give arbitrary logits. Without `search` only
     eps is tried, so each radius is eps or 0.
+
+    For a model that was trained on a table, it also holds for any value of a missing (NaN) cell in
+    the training range, and if `category_changes` categories change, by default as many as in
+    training.
     """
     check_budget(eps)
     options = {"certifier": certifier, "reasoning": reasoning, "branches": branches}
+    options |= {"category_changes": category_changes}
     once = ModelCertifier(model, x, norm, units=units, faults=faults, **options)  # type: ignore[arg-type]
     return once(x, eps, search=search)
 
@@ -311,7 +370,8 @@ def possible_classes(
 ) -> PossibleClasses:
     """The classes that a change of at most eps may lead to, and what the rules say of them all.
 
-    `options` are `units`, `certifier`, `reasoning`, `branches` and `faults`, as in `certify`.
+    `options` are `units`, `certifier`, `reasoning`, `branches`, `faults` and `category_changes`,
+    as in `certify`.
     """
     eps, certifier = check_budget(eps), ModelCertifier(model, x, norm, **options)
     with torch.inference_mode(False), torch.no_grad():

@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from types import MappingProxyType
 from typing import Any
 
@@ -10,19 +11,21 @@ import torch
 from torch import Tensor, nn
 
 from lipsense.bounds.search import holds
-from lipsense.errors import InputError
-from lipsense.io.metadata import Metadata
+from lipsense.errors import InputError, listing
+from lipsense.io.metadata import DataLayout, Metadata
 from lipsense.layers import Smoothed
 from lipsense.network import chunk_size, freeze, refuse_hooks, run
 from lipsense.network.conversion import read_module
 from lipsense.network.frozen import run_surrogate
 from lipsense.network.precision import OWN, Precision
-from lipsense.reasoning.columns import Ties, refuse_untied
+from lipsense.reasoning.columns import Ties, find_ties, refuse_untied
 from lipsense.reasoning.decision import Reasoner, class_atoms_in
 from lipsense.reasoning.hierarchy import Hierarchy
 from lipsense.reasoning.interface import Interface
 from lipsense.reasoning.knowledge_base import KnowledgeBase
+from lipsense.reasoning.naming import Headings
 from lipsense.reasoning.odds import Method
+from lipsense.schema import Schema
 from lipsense.specification import Box, LogitBounds
 from lipsense.threat import Domain, GivenUnits, Threat, checked_units
 
@@ -79,6 +82,16 @@ class Classifier(nn.Module):
         return self.reasoner.ties if self.reasoner else None
 
     @property
+    def schema(self) -> Schema | None:
+        """The categories and ranges of the table that it was trained on, if it records them."""
+        return self.metadata.layout.schema
+
+    def filled(self, x: Tensor) -> Tensor:
+        """The inputs that the network gets. With a `schema`, NaN stands for a missing cell."""
+        check_shape(x, self.input_shape, self.domain)
+        return self.schema.filled(x) if self.schema else x
+
+    @property
     def settings(self) -> Mapping[str, Any]:
         """`metadata` as a model file stores it. It is read-only."""
         return MappingProxyType(self.metadata.as_dict())
@@ -92,6 +105,7 @@ class Classifier(nn.Module):
 
     def surrogate(self, x: Tensor, p: float) -> Tensor:
         """Nearly the scores, but quicker, and with gradients that suit an attack."""
+        x = self.schema.filled(x) if self.schema else x
         logits = run_surrogate(self.network, x, p)
         if ties := self.ties:
             logits = ties.join(logits, ties.surrogate(x, min(p, 256) / 4))
@@ -103,12 +117,11 @@ class Classifier(nn.Module):
 
     def with_columns(self, outputs: Tensor, x: Tensor) -> Tensor:
         """Every sensor's logit, from the network's outputs and the columns that rules name."""
-        return self.ties.read(outputs, x) if self.ties else outputs
+        return self.ties.read(outputs, self.filled(x)) if self.ties else outputs
 
     def outputs(self, x: Tensor) -> Tensor:
         """The network's outputs, in float64."""
-        check_shape(x, self.input_shape, self.domain)
-        network = self.network
+        x, network = self.filled(x), self.network
         if self.ties and any(isinstance(layer, Smoothed) for layer in network):
             raise InputError("rules that name a table's columns need a model that is not smoothed")
         if len(network) == 1 and isinstance(smoothed := network[0], Smoothed):
@@ -223,7 +236,7 @@ class Classifier(nn.Module):
         elif self.columns is not None:
             raise InputError("the model does not say which atoms its other outputs sense")
         named = [atom for atom in whole.atoms if atom not in atoms]
-        refuse_untied(named, self.metadata.layout.features or (), ())
+        check_named_columns(named, self.metadata.layout)
         ruled, kb = copy.copy(self), KnowledgeBase.parse(text, sensors, source=source)
         ruled.precision = OWN  # lipsense runs a model that has rules
         ruled.reasoner = (self.reasoner.replace if self.reasoner else Reasoner)(
@@ -237,15 +250,34 @@ class Classifier(nn.Module):
         changed.reasoner = self._reasoner("an interface").replace(interface=interface)
         return changed
 
-    def threat(self, norm: str | Threat, x: Tensor, units: GivenUnits, faults: int = 0) -> Threat:
-        """Changes of inputs like x that stay in the model's domain. A `Threat` is passed on."""
-        if isinstance(norm, Threat):
-            return norm
-        if isinstance(units, str) and units != "raw":
-            raise InputError(f"units must be one number for each feature, or 'raw', not {units!r}")
-        units = self.metadata.units if units is None else units
-        scales = None if units is None or isinstance(units, str) else checked_units(units, x)
-        return Threat(norm, self.domain, scales, faults)
+    def threat(
+        self,
+        norm: str | Threat,
+        x: Tensor,
+        units: GivenUnits,
+        faults: int = 0,
+        category_changes: int | None = None,
+    ) -> Threat:
+        """Changes of inputs like x that stay in the model's domain. A `Threat` is passed on, and
+        gains only the model's schema. Raw units leave a table's categories fixed."""
+        if not isinstance(threat := norm, Threat):
+            if isinstance(units, str) and units != "raw":
+                raise InputError(
+                    f"units must be one number for each feature, or 'raw', not {units!r}"
+                )
+            units, scales = self.metadata.units if units is None else units, None
+            if units is not None and not isinstance(units, str):
+                scales = checked_units(units, x, moving=not self.metadata.layout.categories)
+            threat = Threat(threat, self.domain, scales, faults)
+        if not (schema := threat.schema or self.schema):
+            if category_changes:
+                raise InputError("category changes need a model that records a table's categories")
+            return threat
+        if category_changes is not None:
+            schema = replace(schema, changes=category_changes)
+        if threat.units is None and schema.categorical:
+            threat = replace(threat, units=checked_units(schema.fixing_categories(None), x, False))
+        return replace(threat, schema=schema)
 
     def check_weights(self) -> None:
         ends = (end for t in self.state_dict().values() if t.numel() for end in t.aminmax())
@@ -253,11 +285,33 @@ class Classifier(nn.Module):
             raise InputError("the model's weights hold a NaN or an infinity")
 
     def check_inputs(self, x: Tensor) -> None:
-        """Refuse inputs about which a certificate would say nothing."""
+        """Refuse inputs about which a certificate would say nothing. A caller that covers missing
+        cells checks the `filled` rows."""
         check_shape(x, self.input_shape, self.domain)
         check_range(x, self.domain)
+        if self.schema:
+            self.schema.check(x)
         if self.ties and len(x):
             self.ties.check(x)
+
+
+def check_named_columns(
+    atoms: Sequence[str], layout: DataLayout, unused: Sequence[str] = ()
+) -> None:
+    """Refuses an atom that names one of a table's columns, and cannot be tied to it."""
+    features, named = (
+        layout.features or (),
+        {h: n for h, n in (layout.categories or {}).items() if n},
+    )
+    refuse_untied(atoms, features, unused)
+    headings, ties = Headings(list(named)), find_ties(atoms, features)
+    for atom in (atom for atom in atoms if named and atom not in ties):
+        if (place := headings.mentioned_by(atom)) is not None:
+            heading = headings.headings[place]
+            raise InputError(
+                f"the rules cannot tie {atom} to the column {heading!r}: name one of its "
+                f"categories, {listing(named[heading])}, as in Colour(Red)"
+            )
 
 
 def check_shape(x: Tensor, shape: tuple[int, ...] | None, domain: Domain) -> None:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from lipsense.errors import InputError
+from lipsense.schema import Schema
 
 NORMS = {"linf": math.inf, "l2": 2.0}
 MAX_BUDGET = 1e100
@@ -31,14 +32,14 @@ def clip(x: Tensor, domain: Domain) -> Tensor:
     return x if domain is None else x.clamp(*domain)
 
 
-def checked_units(units: Sequence[float] | Tensor, x: Tensor) -> Tensor:
-    """Float64, and shaped like one sample of x."""
+def checked_units(units: Sequence[float] | Tensor, x: Tensor, moving: bool = True) -> Tensor:
+    """Float64, and shaped like one sample of x. If `moving`, they must let something move."""
     found = torch.as_tensor(units, dtype=torch.float64, device=x.device).detach()
     if found.ndim != x.ndim - 1 or any(
         size not in (1, full) for size, full in zip(found.shape, x.shape[1:], strict=True)
     ):
         raise InputError(f"units of shape {list(found.shape)} do not fit {list(x.shape[1:])}")
-    if not bool(((found >= 0) & found.isfinite()).all() & found.any()):
+    if not bool(((found >= 0) & found.isfinite()).all() & (found.any() | (not moving))):
         raise InputError("units must be finite and not negative, and at least one positive")
     return found.expand(x.shape[1:]).clone()
 
@@ -48,14 +49,16 @@ class Threat:
     """What may change: an input, by up to a budget eps in `norm`, without leaving `domain`.
 
     With `units`, shaped like one sample, the norm is that of change / units, and a unit of 0 allows
-    no change. Any `faults` sensors may also give arbitrary logits. The budget is an argument of
-    each method, since a radius search tries one for each sample.
+    no change. Any `faults` sensors may also give arbitrary logits. With a table's `schema`, the
+    budget is counted from each row that the input stands for. The budget is an argument of each
+    method, since a radius search tries one for each sample.
     """
 
     norm: str
     domain: Domain = None
     units: Tensor | None = None
     faults: int = 0
+    schema: Schema | None = None
 
     def __post_init__(self) -> None:
         if self.norm not in NORMS:
@@ -81,6 +84,16 @@ class Threat:
             domain = min(low, domain[0]), max(high, domain[1])
         lower, upper = centre - reach, centre + reach
         return (lower, upper) if domain is None else (lower.clamp_(*domain), upper.clamp_(*domain))
+
+    def enclosing(self, lower: Tensor, upper: Tensor, eps: Tensor) -> tuple[Tensor, Tensor]:
+        """The centres of float64 boxes [batch, features], and budgets around them that reach every
+        input within eps of the box. A budget is infinite if the box spans a fixed feature."""
+        centre = lower + (upper - lower) / 2
+        half = torch.maximum(upper - centre, centre - lower)
+        steps = half if self.units is None else (half / self.units).where(half > 0, 0)
+        steps = steps.clamp_min(1e-150).where(half > 0, 0)  # their squares must not underflow
+        extra = torch.linalg.vector_norm(steps, NORMS[self.norm], 1)
+        return centre, ((eps + extra) * (1 + 2.0**-26)).where(extra != 0, eps)
 
     def lengths(self, delta: Tensor) -> Tensor:
         """For each entry, the length that the budget limits. It broadcasts over `delta`."""

@@ -55,7 +55,11 @@ class Interval(Certifier):
             raise InputError("the layer Smoothed has only probabilistic bounds")
 
     def bounds(self, prepared: Tensor, eps: Tensor) -> LogitBounds:
-        box, precision = self.threat.box(prepared, eps), self.precision
+        return self.between(*self.threat.box(prepared, eps))
+
+    def between(self, *box: Tensor) -> LogitBounds:
+        """The logits of every input between a lower and an upper end."""
+        precision = self.precision
         lower, upper = map(precision.round, box)
         lower, upper = propagate(self.body, lower, upper, precision)
         if self.head is None:

@@ -98,12 +98,12 @@ def _predict(parser: Parser, argv: Arguments) -> None:
     """give each sample's class, certified radius and deciding rules"""
     add_positional(parser, "checkpoint", "MODEL")
     add = parser.add_argument
-    add("inputs", nargs="*", metavar="FILE", help="images, folders of them, .csv, .npy or .npz")
+    add("inputs", nargs="*", metavar="FILE", help="images, folders of them, tables, .npy or .npz")
     add("--eps", type=budget, metavar="E", help="the budget to certify (default: the model's)")
     add("--certifier", type=str.lower, metavar="NAME", help="default: the model's own")
     add("--csv", action="store_true", help="print CSV with every digit, in place of Markdown")
     kept = {"norm", "budgets", "rules", "weights", "domain", "device"}
-    kept |= {"ignore", "features", "classes", "size", "mode"}
+    kept |= {"ignore", "features", "classes", "size", "mode", "category_changes"}
     others = [f.name for f in fields(Settings) if f.name not in kept]
     units = "what eps counts for each feature (default: the trained model's, or else raw)"
     add_options(parser, Settings, others, budgets=units)

@@ -63,9 +63,9 @@ def grid(text: str) -> tuple[int, ...]:
 _OPTIONS: dict[str, dict[str, Any]] = {
     "--dataset": {
         "metavar": "NAME_OR_PATH",
-        "help": "class folders of images, a .csv table, an .npz file, a folder of IDX files, "
-        "package.module:dataset, mnist, fashion-mnist, cifar10, or mnist-5k (default, offline); "
-        "a trained model defaults to its own",
+        "help": "class folders of images, a .csv, .xlsx or .parquet table, an .npz file, a "
+        "folder of IDX files, package.module:dataset, mnist, fashion-mnist, cifar10, or mnist-5k "
+        "(default, offline); a trained model defaults to its own",
     },
     "--label": {
         "metavar": "COLUMN",
@@ -76,6 +76,17 @@ _OPTIONS: dict[str, dict[str, Any]] = {
         "nargs": "+",
         "metavar": "COLUMN",
         "help": "a table's features, in the model's order (default: the model's, or the file's)",
+    },
+    "--categories": {
+        "nargs": "+",
+        "metavar": "COLUMN",
+        "help": "columns of numbers that stand for names (columns of text are found without it)",
+    },
+    "--category-changes": {
+        "type": whole,
+        "metavar": "K",
+        "help": "let any K of a table's categories and 0/1 columns change too (default: 0, or as "
+        "the model was trained)",
     },
     "--attributes": {
         "nargs": "+",

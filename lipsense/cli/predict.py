@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from lipsense.certification import ModelCertifier
-from lipsense.data import Split, read_inputs
+from lipsense.data import Split
+from lipsense.data.loading import read_unlabelled
 from lipsense.data.table import read_budgets
 from lipsense.devices import choose_device
 from lipsense.errors import InputError, listing
@@ -31,7 +32,10 @@ from lipsense.reporting.tables import UNITS, Row, Table, rows_as_csv, show_budge
 from lipsense.threat import Threat
 
 _MOST_RULES = 3
-_OPTIONAL = ("rules", "statement", "attributes")  # Markdown leaves them out where they are empty
+_ANSWER = ("class", "radius", "certified", "budget", "runner-up", "rules", "possible", "statement")
+_BLANK = dict.fromkeys(("sample", *_ANSWER, "attributes", "missing", "error"), "")
+# Markdown leaves these out where they are empty.
+_OPTIONAL = ("rules", "statement", "attributes", "missing", "error")
 _DOWN = decimal.Context(4, decimal.ROUND_FLOOR)  # a printed radius is never larger than the proof
 
 
@@ -75,25 +79,48 @@ def _rows(
     names, statements = hierarchy.classes, hierarchy.finest(possible)
     sure = "" if found.confidence is None else f", confidence {found.confidence:g}"
     budget = f"{found.norm} {show_budget(found.eps)}{UNITS[unit]}{sure}"
+    missing, spans = [""] * len(part), model.metadata.layout.spans
+    if schema := threat.schema:
+        gaps = part.x[:, [span.start for span in spans.values()]].isnan().tolist()
+        missing = ["; ".join(itertools.compress(spans, row)) for row in gaps]
+        if schema.categorical:
+            changes = f"{schema.changes} may change" if schema.changes else "fixed"
+            budget += f", categories: {changes}"
     columns = (t.tolist() for t in (found.prediction, found.radius, found.certified, possible))
     lines = zip(part.names, *columns, strict=True)  # type: ignore[arg-type]
     for row, (sample, y, radius, certified, remaining) in enumerate(lines):
-        yield {
+        yield _BLANK | {
             "sample": sample,
             "class": "(abstains)" if y == ABSTAIN else names[y],
             "radius": radius,
             "certified": int(certified),
-            "budget": budget,
+            "budget": budget + (", missing cells in their training range" if missing[row] else ""),
             "runner-up": names[rivals[row]],
             "rules": "" if y == ABSTAIN else rules[row],
             "possible": "; ".join(itertools.compress(names, remaining)),
             "statement": statements[row] or "",
             "attributes": "" if y == ABSTAIN else attributes[row],
+            "missing": missing[row],
         }
 
 
+def _refused_rows(model: Classifier, split: Split, rows: Tensor) -> Iterator[tuple[int, str]]:
+    """Those of a table's rows that the model refuses, each with the cause, found by halving."""
+    try:
+        model.check_inputs(model.filled(split[rows].x))
+    except InputError as error:
+        if len(rows) == 1:
+            yield int(rows), str(error)
+        for half in rows.chunk(2) if len(rows) > 1 else ():
+            yield from _refused_rows(model, split, half)
+
+
+def _usable(span: slice, count: int, errors: dict[int, str]) -> Tensor:
+    return torch.tensor([row for row in range(count)[span] if row not in errors], dtype=torch.long)
+
+
 def _units(
-    settings: Settings, metadata: Metadata, features: Sequence[str] | None, shape: tuple[int, ...]
+    settings: Settings, metadata: Metadata, layout: DataLayout, shape: tuple[int, ...]
 ) -> tuple[Sequence[float] | None, str | None]:
     if settings.budgets == "std":
         check_deviations(metadata)
@@ -103,7 +130,7 @@ def _units(
         return None, None
     if len(shape) != 1:
         raise InputError(f"--budgets needs vectors, not samples of {list(shape)}")
-    return read_budgets(Path(str(settings.budgets)), features, shape[0]), "budgets"
+    return read_budgets(Path(str(settings.budgets)), layout, shape[0]), "budgets"
 
 
 def _column_order(layouts: dict[str, DataLayout]) -> Sequence[str] | None:
@@ -119,13 +146,15 @@ def _column_order(layouts: dict[str, DataLayout]) -> Sequence[str] | None:
 
 
 def predictions(settings: Settings, inputs: Sequence[str]) -> Iterator[list[Row]]:
-    """Every file is read and checked before any is answered."""
+    """Every file is read and checked before any is answered. A table's bad row gets its error in
+    place of an answer."""
     device, given = choose_device(settings.device), checkpoints.read_checkpoint(settings)
     assert given is not None
     settings = with_budget(settings, metadata := metadata_of(given))
     (eps,), reading = settings.eps, reading_for(settings, given)
-    sources = {source: read_inputs(source, reading) for source in inputs}
-    features = _column_order({source: layout for source, (_, layout) in sources.items()})
+    reading = replace(reading, tolerant=True)
+    sources = {source: read_unlabelled(source, reading) for source in inputs}
+    features = _column_order({source: found.layout for source, (_, found) in sources.items()})
     models: dict[object, Classifier] = {}  # the user's module is traced for each shape and domain
 
     def model_for(split: Split, layout: DataLayout) -> Classifier:
@@ -140,25 +169,62 @@ def predictions(settings: Settings, inputs: Sequence[str]) -> Iterator[list[Row]
 
     jobs = []
     for source in inputs:
-        splits, layout = sources[source]
+        splits, found = sources[source]
         for split in splits:
+            errors = dict(found.errors)
+            if not len(usable := _usable(slice(None), len(split), errors)):
+                raise InputError(errors[0])
             try:
-                model = model_for(split, layout)
-                for x in split.chunks():
-                    model.check_inputs(x)
+                model = model_for(split.subset(usable[:32]), found.layout)
+                for span in split.spans():
+                    if not found.layout.features:
+                        model.check_inputs(model.filled(split[span].x))
+                        continue
+                    for row, cause in _refused_rows(
+                        model, split, _usable(span, len(split), errors)
+                    ):
+                        errors[row] = f"{source}, {split.names[row]}: {cause}"  # type: ignore[index]
             except InputError as error:
                 raise InputError(f"{source}: {error}") from None
-            jobs.append((model, split))
-    units, unit = _units(settings, metadata, reading.features or features, jobs[0][1].shape)
+            if len(errors) == len(split):
+                raise InputError(errors[0])
+            jobs.append((model, split, errors))
+    layout = metadata.layout
+    if not layout.features:
+        layout = DataLayout(features=reading.features or features)
+    units, unit = _units(settings, metadata, layout, jobs[0][1].shape)
     certifier = next(iter(settings.certifier), None)
-    for model, split in jobs:
+    for model, split, errors in jobs:
         threat = model.threat(settings.norm, split[:1].x.to(device), units or "raw")
         for span in split.spans():
-            yield list(_rows(model, split[span].to(device), threat, eps, unit, certifier))
+            part = split[_usable(span, len(split), errors)].to(device)
+            answers = _rows(model, part, threat, eps, unit, certifier)
+            yield [
+                _BLANK | {"sample": split.names[row], "certified": 0, "error": errors[row]}  # type: ignore[index]
+                if row in errors
+                else next(answers)
+                for row in range(len(split))[span]
+            ]
 
 
 def report(batches: Iterator[list[Row]], as_csv: bool) -> Iterator[str]:
-    """The output, piece by piece. CSV is streamed, and Markdown comes whole."""
+    """The output, piece by piece. After the last piece, it raises if any row was bad."""
+    errors: list[str] = []
+
+    def noted(rows: list[Row]) -> list[Row]:
+        errors.extend(row["error"] for row in rows if row.get("error"))
+        return rows
+
+    yield from _pieces(map(noted, batches), as_csv)
+    if errors:
+        count = (
+            f"{len(errors)} rows have no answer; the first is" if errors[1:] else "no answer for"
+        )
+        raise InputError(f"{count} {errors[0]}")
+
+
+def _pieces(batches: Iterator[list[Row]], as_csv: bool) -> Iterator[str]:
+    """CSV is streamed, and Markdown comes whole."""
     if as_csv:
         for index, rows in enumerate(batches):
             yield rows_as_csv(rows).partition("\n")[2] if index else rows_as_csv(rows)
@@ -166,14 +232,16 @@ def report(batches: Iterator[list[Row]], as_csv: bool) -> Iterator[str]:
     lines = [
         row
         | {
-            "radius": f"{_DOWN.create_decimal(row['radius']):g}",
+            "radius": "" if row.get("error") else f"{_DOWN.create_decimal(row['radius']):g}",
             "certified": "yes" if row["certified"] else "no",
         }
         for rows in batches
         for row in rows
     ]
     idle = {name for name in _OPTIONAL if not any(line.get(name) for line in lines)}
-    if all(line["certified"] == "yes" for line in lines):  # these would repeat the class
+    if all(
+        line["certified"] == "yes" or line.get("error") for line in lines
+    ):  # these would repeat the class
         idle |= {"possible", "statement"}
     lines = [{name: cell for name, cell in line.items() if name not in idle} for line in lines]
     yield Table(lines, words=len(lines[0])).markdown()

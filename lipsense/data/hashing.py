@@ -34,7 +34,8 @@ def sample_hashes(split: Split) -> np.ndarray:
         for chunk in split.chunks():
             values = chunk.detach().cpu().flatten(1).numpy()
             found = _hashed(values, weights) & ~_LOW
-            if values.dtype == np.float64 and max(values.max(), -values.min()) > _EXACT:
+            if values.dtype == np.float64 and (np.abs(values) > _EXACT).any():
+                values = np.nan_to_num(values)  # a missing cell loses nothing
                 found |= _hashed(np.rint(values - values.astype(np.float32)), weights) >> 48
             hashes.append(found)
     return np.concatenate(hashes)

@@ -7,19 +7,24 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
+from lipsense import distributed
 from lipsense.data import arrays, attributes, labels, table
 from lipsense.data.named import NAMES, load_named, with_known_defaults
+from lipsense.data.ranges import deviations, with_ranges
 from lipsense.data.reading import Reading, Source
 from lipsense.data.samples import Split
 from lipsense.data.sets import Dataset
 from lipsense.data.splitting import hold_out
 from lipsense.errors import InputError, listing
+from lipsense.io import workbooks
 from lipsense.io.cells import plain_number
 from lipsense.io.metadata import DataLayout
 from lipsense.io.plugins import is_reference, resolve
+from lipsense.model import Classifier
 
-_TABLES = (".csv", ".tsv", ".txt")
+_TABLES = (".csv", ".tsv", ".txt", *workbooks.READERS)
 _ARRAYS = {".npz": arrays.read_npz, ".npy": arrays.read_npy}
 
 
@@ -29,6 +34,8 @@ def _read_path(path: Path, reading: Reading) -> Source:
         return table.read_table(path, reading)
     if path.is_file() and suffix in _ARRAYS:
         return _ARRAYS[suffix](path, reading)
+    if path.is_file() and suffix in (".xls", ".xlsb", ".ods"):
+        raise InputError(f"cannot read {path}: save it as .xlsx or .csv")
     if path.is_dir() and arrays.is_idx(path):
         return arrays.read_idx(path, reading)
     from lipsense.data import images
@@ -39,7 +46,7 @@ def _read_path(path: Path, reading: Reading) -> Source:
             attributes.attach_file(source, reading.attributes, path)
         return source
     if reading.labelled:
-        raise InputError(f"cannot read {path}: data is a folder, a .csv table or an .npz file")
+        raise InputError(f"cannot read {path}: data is a folder, or .csv, .xlsx, .parquet or .npz")
     return images.read_images(path, reading)
 
 
@@ -95,16 +102,24 @@ def _labelled(name: str, source: Source, reading: Reading) -> Dataset:
     train = splits[0] if len(splits) == 2 else splits[0].subset(slice(0))
     domain = (0.0, 1.0) if source.layout.pixels else None
     data = with_known_defaults(name, train, splits[-1], classes)
-    return replace(
-        data, domain=domain, whole=whole, layout=source.layout, attributes=source.attributes
-    )
+    layout = source.layout
+    if layout.features and reading.learns_columns:
+        layout = with_ranges(layout, train)
+    return replace(data, domain=domain, whole=whole, layout=layout, attributes=source.attributes)
 
 
-def _deviations(split: Split) -> list[float]:
-    first = split[:1].x.double()  # measuring from a sample leaves a constant feature exactly 0
-    mean = sum((x - first).sum(0) for x in split.chunks()) / len(split)
-    squares = sum((x - first - mean).square().sum(0) for x in split.chunks())
-    return torch.as_tensor(squares / len(split)).sqrt().tolist()
+def _with_category_changes(data: Dataset, reading: Reading) -> Dataset:
+    """A trained model has its own, which `checkpoints.prepare` sets."""
+    if reading.for_model:
+        return data
+    if (reading.categories or reading.category_changes) and not data.layout.ranges:
+        raise InputError(f"--categories and --category-changes need a table, and not {data.name}")
+    layout = replace(data.layout, category_changes=reading.category_changes or None)
+    if (schema := layout.schema) and schema.categorical:
+        distributed.say(f"the categorical columns are {listing(list(schema.categorical))}")
+        if not (schema.changes or schema.numeric.any()):
+            distributed.say("they are fixed, so nothing can move without --category-changes")
+    return replace(data, layout=layout)
 
 
 def _with_units(data: Dataset, reading: Reading) -> Dataset:
@@ -115,10 +130,10 @@ def _with_units(data: Dataset, reading: Reading) -> Dataset:
     if len(data.test.shape) != 1:
         raise InputError(f"--budgets needs vectors, not samples of {list(data.test.shape)}")
     if budgets == "std":
-        units, unit = _deviations(data.train if len(data.train) else data.test), "std"
+        units, unit = deviations(data.train if len(data.train) else data.test, data.layout), "std"
     else:
-        units, unit = table.read_budgets(Path(budgets), features, data.test.shape[0]), "budgets"
-    if not any(units):
+        units, unit = table.read_budgets(Path(budgets), data.layout, data.test.shape[0]), "budgets"
+    if not (any(units) or data.layout.categories):
         raise InputError("every feature is constant or has a budget of 0, so nothing can move")
     return replace(data, units=units, layout=replace(data.layout, unit=unit))
 
@@ -142,7 +157,8 @@ def _with_options(data: Dataset, reading: Reading) -> Dataset:
             raise InputError(f"a domain needs its low end first, got {low:g} and {high:g}")
         data = replace(data, domain=(low, high))
     shift = data.shift if reading.shift is None else reading.shift
-    return _with_units(replace(data, shift=shift, flip=data.flip or reading.flip), reading)
+    data = replace(data, shift=shift, flip=data.flip or reading.flip)
+    return _with_units(_with_category_changes(data, reading), reading)
 
 
 def load_dataset(
@@ -159,11 +175,25 @@ def load_dataset(
     return _with_options(_labelled(*_read(source, reading), reading), reading)
 
 
-def read_inputs(source: Any, reading: Reading | None = None) -> tuple[list[Split], DataLayout]:
-    """Named, unlabelled samples in batches of one shape, and the layout of their source."""
-    name, found = _read(source, replace(reading or Reading(), labelled=False))
+def read_unlabelled(source: Any, reading: Reading) -> tuple[list[Split], Source]:
+    """Named samples in batches of one shape, and their source."""
+    name, found = _read(source, replace(reading, labelled=False))
     parts = [part.samples for part in (found.parts[-1:] if found.has_test_set else found.parts)]
     for samples in parts:
         if samples.names is None:
             samples.names = np.array([f"{name}[{row}]" for row in range(len(samples))], object)
-    return [samples.in_memory_if_small() for samples in parts], found.layout
+    return [samples.in_memory_if_small() for samples in parts], found
+
+
+def read_inputs(source: Any, reading: Reading | None = None) -> tuple[list[Split], DataLayout]:
+    """Named, unlabelled samples in batches of one shape, and the layout of their source."""
+    splits, found = read_unlabelled(source, reading or Reading())
+    return splits, found.layout
+
+
+def read_rows(path: str | Path, model: Classifier) -> Tensor:
+    """A table's rows as the inputs of a model that was trained on such a table."""
+    if not (layout := model.metadata.layout).features:
+        raise InputError("the model does not name a table's columns")
+    splits, _ = read_inputs(path, Reading(features=list(layout.spans), layout=layout))
+    return torch.cat([split.x for split in splits])

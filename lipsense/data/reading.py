@@ -24,8 +24,13 @@ class Reading:
     flip: bool = False
     # A table's columns of attribute labels, the names of an array's, or a table for images.
     attributes: Sequence[str] = ()
+    categories: Sequence[str] = ()  # a table's columns that hold names, even if they are numbers
+    category_changes: int | None = None
+    numbers_only: bool = False  # a table may have no categories and no missing cells
+    tolerant: bool = False  # a table's bad rows go into `Source.errors`, and the rest are read
     new_classes: bool = False  # the test set may have classes that the training set lacks
 
+    layout: DataLayout = field(default_factory=DataLayout)  # how its own table was read
     shape: tuple[int, ...] | None = None
     pixels: bool | None = None  # whether it was trained on bytes divided by 255
     own: bool = False  # lipsense did not train the model, so images stay as they are stored
@@ -39,6 +44,11 @@ class Reading:
     def for_model(self) -> bool:
         """Whether the data is read for an existing model, and not to train one."""
         return self.own or bool(self.classes)
+
+    @property
+    def learns_columns(self) -> bool:
+        """Whether a table's categories and ranges are found from it, for a new model."""
+        return self.labelled and not (self.for_model or self.numbers_only)
 
     @property
     def sides(self) -> tuple[int, int] | None:
@@ -68,3 +78,4 @@ class Source:
     numeric: bool = False  # its labels come from arrays
     layout: DataLayout = field(default_factory=DataLayout)
     attributes: Sequence[str] = ()  # the names of the samples' attribute labels
+    errors: dict[int, str] = field(default_factory=dict)  # why some rows, by number, are unusable

@@ -7,6 +7,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from lipsense.data.ranges import with_ranges
 from lipsense.data.samples import Split
 from lipsense.data.splitting import hold_out_validation
 from lipsense.io.files import digest_stream
@@ -43,7 +44,12 @@ class Dataset:
     def for_validation(self, by_content: bool = True) -> "Dataset":
         """Test on a sixth of the training set, and train on the rest."""
         train, test = hold_out_validation(self.train, by_content)
-        return replace(self, name=self.name + HELD_OUT, train=train, test=test)
+        layout = with_ranges(self.layout, train) if self.layout.ranges else self.layout
+        return replace(self, name=self.name + HELD_OUT, train=train, test=test, layout=layout)
+
+    def filled(self, x: Tensor) -> Tensor:
+        """The samples x, with a table's missing cells filled in as its model will fill them."""
+        return self.layout.schema.filled(x) if self.layout.schema else x
 
     @cached_property
     def digest(self) -> str:

@@ -84,8 +84,11 @@ def check_sample(shape: tuple[int, ...], source: object) -> None:
         )
 
 
-def collect(batches: Iterable[np.ndarray], source: object) -> DiskSplit:
-    """Stores batches of uint8, float32 or float64 as one split, with every label set to 0."""
+def collect(batches: Iterable[np.ndarray], source: object, gaps: bool = False) -> DiskSplit:
+    """Stores batches of uint8, float32 or float64 as one split, with every label set to 0.
+
+    With `gaps`, a NaN is a table's missing cell.
+    """
     file, first, count = _File(), None, 0
     for batch in batches:
         first = batch[:0].copy() if first is None else first
@@ -95,7 +98,7 @@ def collect(batches: Iterable[np.ndarray], source: object) -> DiskSplit:
                 f"{source}: sample {count} is {batch.dtype} {list(batch.shape[1:])}, and the "
                 f"first is {first.dtype} {list(first.shape[1:])}"
             )
-        if batch.dtype != np.uint8 and not (finite := np.isfinite(batch)).all():
+        if batch.dtype != np.uint8 and not gaps and not (finite := np.isfinite(batch)).all():
             bad = count + int(np.argwhere(~finite)[0, 0])
             raise InputError(f"{source}: sample {bad} holds a NaN or an infinity")
         file.handle.write(np.ascontiguousarray(batch).data)

@@ -89,6 +89,10 @@ def prepare(
     source, layout = source or DataLayout(), model.metadata.layout
     if source.features and not layout.features:
         model.metadata = replace(model.metadata, layout=replace(layout, features=source.features))
+    if (changes := settings.category_changes) is not None and (changes or model.schema):
+        model.threat("linf", x, None, category_changes=changes)  # refuses what it cannot cover
+        layout = replace(model.metadata.layout, category_changes=changes)
+        model.metadata = replace(model.metadata, layout=layout)
     if settings.rules:
         if not model.classes:
             raise InputError("--rules needs a model that names its classes")
@@ -108,7 +112,7 @@ def metadata_to_save(model: Classifier, settings: Settings, data: Dataset) -> Me
     if not metadata.is_trained:
         layout = replace(
             layout,
-            features=data.layout.features or layout.features,
+            features=layout.features if layout.ranges else data.layout.features or layout.features,
             label=data.layout.label or layout.label,
             size=settings.size or layout.size,
             mode=settings.mode or layout.mode,

@@ -59,6 +59,8 @@ def reading_for(settings: Options, model: nn.Module | None) -> Reading:
     classes, layout = getattr(settings, "classes", ()), (metadata := metadata_of(model)).layout
     if model is None and classes:
         raise InputError("--classes gives the order of your own model's outputs")
+    if model is not None and getattr(settings, "categories", ()):
+        raise InputError("--categories is for training; an existing model fixes its columns")
     if isinstance(model, Classifier):
         if settings.domain or (metadata.is_trained and (settings.size or settings.mode)):
             raise InputError("a trained model brings its own --domain, --size and --mode")
@@ -69,7 +71,7 @@ def reading_for(settings: Options, model: nn.Module | None) -> Reading:
     if model is not None and not settings.rules:  # with rules, some outputs may be no classes
         asked = replace(asked, scores=functools.cache(functools.partial(count_scores, model)))
     # A user's module may state its columns and classes under scikit-learn's names.
-    features = getattr(model, "feature_names_in_", layout.features)
+    features = getattr(model, "feature_names_in_", list(layout.spans) or None)
     stated = model.classes if isinstance(model, Classifier) else getattr(model, "classes_", None)
     return replace(
         asked,
@@ -78,6 +80,10 @@ def reading_for(settings: Options, model: nn.Module | None) -> Reading:
         features=agreed_order("features", settings.features, features),
         classes=agreed_order("classes", classes, stated),
         attributes=getattr(settings, "attributes", ()),
+        categories=getattr(settings, "categories", ()),
+        category_changes=getattr(settings, "category_changes", None),
+        numbers_only=not isinstance(settings, Settings),
+        layout=layout,
         new_classes=model is None and bool(settings.rules) and isinstance(settings, Settings),
         pixels=layout.pixels,
         label=asked.label or layout.label,

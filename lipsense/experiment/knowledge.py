@@ -8,8 +8,8 @@ from lipsense import distributed
 from lipsense.data import Dataset
 from lipsense.data.labels import MAX_CLASSES
 from lipsense.errors import InputError, listing
+from lipsense.model import check_named_columns
 from lipsense.reasoning.attributes import Attributes
-from lipsense.reasoning.columns import refuse_untied
 from lipsense.reasoning.decision import Reasoner, with_sensors
 from lipsense.reasoning.knowledge_base import KnowledgeBase
 from lipsense.reasoning.syntax import split_atom
@@ -37,7 +37,7 @@ def with_columns(reasoner: Reasoner, data: Dataset) -> Reasoner:
     reasoner, labelled = reasoner.replace(features=features), Attributes(reasoner, data.attributes)
     known = {*reasoner.class_atoms, *labelled.labels}
     others = [atom for atom in reasoner.kb.atoms if atom not in known]
-    refuse_untied(others, features, data.layout.unused or ())
+    check_named_columns(others, data.layout, data.layout.unused or ())
     for atom, tie in reasoner.tied.items():
         distributed.say(f"{atom} is read from the column {features[tie.feature]!r}")
     sensors = sorted(reasoner.kb.sensors, key=reasoner.tied.__contains__)

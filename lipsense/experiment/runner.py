@@ -27,7 +27,7 @@ from lipsense.experiment.inputs import (
     with_budget,
 )
 from lipsense.experiment.results import Report, Results, file_stem
-from lipsense.experiment.settings import READING, Settings
+from lipsense.experiment.settings import READING, TABLE_READING, Settings
 from lipsense.io.files import digest
 from lipsense.io.resuming import ResumeStore
 from lipsense.model import Classifier, check_range
@@ -140,10 +140,11 @@ class Experiment:
         self.index = self.data.test.spread_sample(settings.limit)
         self.test = self.data.test.subset(self.index) if settings.limit else self.data.test
         domain = self.loaded.domain if self.loaded else self.data.domain
-        units = checked_units(data.units, self.test[:1].x.to(self.device)) if data.units else None
+        example, moving = self.test[:1].x.to(self.device), not data.layout.categories
+        units = checked_units(data.units, example, moving) if data.units else None
         self.threat = Threat(settings.norm, domain, units)
         for split in [self.test] if self.loaded else [self.data.train, self.test]:
-            for x in split.chunks():
+            for x in map((self.loaded or self.data).filled, split.chunks()):
                 check_range(x, domain)
                 if self.reasoner and self.reasoner.ties:
                     self.reasoner.ties.check(x)
@@ -198,6 +199,8 @@ class Experiment:
                 "unit": self.data.layout.unit,
                 "train_seconds": model.metadata.train_seconds,
                 "epochs": model.metadata.epochs,
+                "category_changes": model.schema and model.schema.changes,
+                "covers": model.schema and model.schema.covers,
             }
             yield fields, eps, model
 
@@ -290,7 +293,7 @@ def train(
     with distributed.joined(), torch.random.fork_rng():
         if not isinstance(data, Dataset):
             data = load_dataset(data, settings.data_dir, reading_for(settings, None))
-        elif unused := [name for name in (*READING, "attributes") if name in options]:
+        elif unused := [name for name in (*READING, *TABLE_READING) if name in options]:
             raise InputError(f"the data is loaded already, so give {unused[0]} to load_dataset")
         experiment = Experiment(settings, data, tests=False)
         return experiment.train(experiment.settings.backend[0], eps, seed, ResumeStore())

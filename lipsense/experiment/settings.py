@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 READING = ("label", "ignore", "features", "size", "mode", "budgets", "domain", "shift", "flip")
+TABLE_READING = ("attributes", "categories", "category_changes")  # only in `Settings`
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,3 +54,5 @@ class Settings(Options):
     learn_weights: bool = False
     classes: Sequence[str] = ()
     attributes: Sequence[str] = ()
+    categories: Sequence[str] = ()
+    category_changes: int | None = None

@@ -1,10 +1,15 @@
 """What a model records about how it was made. Files store it under the key `settings`."""
 
+import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, Self
 
+import numpy as np
+
 from lipsense.errors import InputError
+from lipsense.schema import Schema
 
 
 def is_text(value: Any) -> bool:
@@ -21,6 +26,20 @@ def _list_of(is_valid: Callable[[Any], bool]) -> Callable[[Any], bool]:
 
 def _is_by_name(values: Any) -> bool:
     return isinstance(values, Mapping) and all(map(_is_amount, values.values()))
+
+
+def _is_range(ends: Any) -> bool:
+    numbers = _list_of(lambda end: isinstance(end, int | float) and math.isfinite(end))
+    return numbers(ends) and len(ends) == 3 and ends[0] <= ends[1] <= ends[2]
+
+
+def _is_categories(columns: Any) -> bool:
+    return isinstance(columns, Mapping) and all(map(_list_of(is_text), columns.values()))
+
+
+def features_of(heading: str, names: Sequence[str] | None) -> list[str]:
+    """A column's features: one such as `colour(red)` for each of its names, or else itself."""
+    return [f"{heading}({name})" for name in names] if names else [heading]
 
 
 def checked(is_valid: Callable[[Any], bool]) -> Any:
@@ -66,7 +85,7 @@ class _Record:
 class DataLayout(_Record):
     """How the training data was read, so that more files can be read in the same way."""
 
-    features: Sequence[str] | None = checked(_list_of(is_text))  # a table's columns, in order
+    features: Sequence[str] | None = checked(_list_of(is_text))  # a table's, in order
     label: str | None = checked(is_text)  # a table's column of classes
     unused: Sequence[str] | None = checked(_list_of(is_text))  # its columns that were not read
     size: Sequence[int] | None = checked(_list_of(lambda side: type(side) is int and side > 0))
@@ -76,6 +95,36 @@ class DataLayout(_Record):
     unit: str | None = checked(lambda unit: unit in ("std", "budgets"))  # what eps counts
     digest: str | None = None  # of the source, if the test set was cut from it
     training_samples: str | None = checked(is_text)  # their hashes, from `hashing.encode`
+    # The names in each categorical column. One that holds 0 and 1 has none.
+    categories: Mapping[str, Sequence[str]] | None = checked(_is_categories)
+    ranges: Sequence[Sequence[float]] | None = checked(_list_of(_is_range))  # as in `Schema`
+    category_changes: int | None = checked(lambda count: type(count) is int)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.ranges and len(self.ranges) != len(self.features or ()):
+            raise InputError("the model's setting ranges needs an entry for each feature")
+
+    @functools.cached_property
+    def spans(self) -> dict[str, slice]:
+        """The features of each of a table's columns."""
+        features, found, start = list(self.features or ()), {}, 0
+        owned = {h: features_of(h, names) for h, names in (self.categories or {}).items()}
+        by_first = {own[0]: heading for heading, own in owned.items()}
+        while start < len(features):
+            heading = by_first.get(features[start], features[start])
+            found[heading] = slice(start, start := start + len(owned.get(heading, [heading])))
+        if any(features[found.get(h, slice(0))] != own for h, own in owned.items()):
+            raise InputError("the model's categories do not match its features")
+        return found
+
+    @functools.cached_property
+    def schema(self) -> Schema | None:
+        """None unless the ranges of a table's features were recorded in training."""
+        if not self.ranges:
+            return None
+        categorical = {heading: self.spans[heading] for heading in self.categories or ()}
+        return Schema(np.array(self.ranges, float), categorical, self.category_changes or 0)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,20 +1,23 @@
-"""Reads CSV files as spreadsheets save them. pandas parses the rows, a chunk at a time."""
+"""Reads tables as spreadsheets save them. pandas parses the rows, a chunk at a time."""
 
+import contextlib
 import csv
 import math
 import re
+import weakref
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import pandas as pd
 
 from lipsense.errors import InputError, listing
+from lipsense.io import workbooks
 from lipsense.io.cells import (
     BOOLEANS,
     ambiguity,
@@ -26,11 +29,12 @@ from lipsense.io.cells import (
 )
 from lipsense.io.files import open_text
 
-ROW_NAMES = "(row)"  # the heading of a first column that has none, as pandas and R write it
+ROW_NAMES = workbooks.ROW_NAMES
 _SEPARATORS = "\t;,|"  # in order of preference
 _PREVIEW_LINES = 60
 _CHUNK_ROWS, _CHUNK_CELLS = 1 << 14, 1 << 21
 _NO_HEADING = "a cell has no heading; the line of headings must name every column"
+_TOO_SHORT = "the line has too few cells; a missing one still needs its separator"
 _OPEN_QUOTE = 'a quote (") opens a cell here, and is not closed in it'
 _Record = tuple[int, list[str]]  # the last line that it takes, and its cells
 
@@ -91,6 +95,28 @@ def _heading_row(path: Path, records: list[_Record], expected: Collection[str]) 
     )
 
 
+class _Text:
+    """A table's text, which can be read several times. Excel and Parquet are converted once."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.converted = path, None
+        if path.suffix.lower() in workbooks.READERS:
+            self.converted = workbooks.as_csv(path)
+            weakref.finalize(self, self.converted.close)
+
+    def open(self) -> contextlib.AbstractContextManager[IO[str]]:
+        if self.converted is None:
+            return open_text(self.path)
+        self.converted.seek(0)
+        return contextlib.nullcontext(self.converted)
+
+
+def _refuse(path: Path, errors: dict[int, str] | None, line: int, cause: str) -> None:
+    if errors is None:
+        raise InputError(f"{path}, line {line}: {cause}")
+    errors.setdefault(line, f"{path}, line {line}: {cause}")
+
+
 @dataclass(frozen=True)
 class Rows:
     """Some rows of a table: a column for each heading, indexed by line, with NaN where empty."""
@@ -98,6 +124,10 @@ class Rows:
     path: Path
     cells: pd.DataFrame
     decimal: str | None  # the decimal mark, if the file shows one
+    errors: dict[int, str] | None = None  # as in `Sheet`
+
+    def refuse(self, line: int, cause: str) -> None:
+        _refuse(self.path, self.errors, line, cause)
 
     @property
     def lines(self) -> list[int]:
@@ -119,8 +149,13 @@ class Rows:
         high: float = math.inf,
         advice: str = "",
         booleans: tuple[float, float] = (0.0, 1.0),
+        gaps: bool = False,
+        words: Mapping[str, Mapping[str, float]] | None = None,
     ) -> np.ndarray:
-        """Float64 [rows, headings], finite and in range. FALSE and TRUE give `booleans`."""
+        """Float64 [rows, headings], finite and in range. FALSE and TRUE give `booleans`.
+
+        With `gaps`, a missing cell is NaN. `words` has the values of other texts, by heading.
+        """
         span = f" from {low:g} to {high:g}" if math.isfinite(low) else ""
 
         def number(cell: Any, line: int, heading: str) -> float:
@@ -130,12 +165,18 @@ class Rows:
             value = cell if isinstance(cell, float) else parse(text, self.decimal)
             if math.isfinite(value) and low <= value <= high:
                 return value
+            if gaps and is_missing(text, among_numbers=True):
+                return math.nan
+            if text.lower() in (named := (words or {}).get(heading, {})):
+                return named[text.lower()]
             cause = f"and not a plain number{span}{advice}"
             if math.isnan(value) and is_number(text):
                 cause = f"and not a plain number: {ambiguity(self.decimal)}"
-            raise InputError(f"{self.path}, line {line}: {heading} is {text[:40]!r}, {cause}")
+            self.refuse(line, f"{heading} is {text[:40]!r}, {cause}")
+            return math.nan
 
         def fit(values: np.ndarray) -> bool:
+            values = values[~np.isnan(values)] if gaps else values
             ends = (values.min(), values.max()) if values.size else ()
             return all(math.isfinite(end) and low <= end <= high for end in ends)
 
@@ -162,13 +203,19 @@ class Sheet:
     columns: list[str]  # with "" where there is no heading
     heading_line: int
     top: list[list[str]]  # the first rows under the headings
+    text: _Text
+    errors: dict[int, str] | None = (
+        None  # if given, a bad row is noted here by line, and not raised
+    )
 
     @classmethod
     def read(cls, path: Path, expected: Collection[str] = ()) -> "Sheet":
         """`expected` names some likely headings, which tells numeric headings from a sample."""
-        with open_text(path) as file:
+        with (source := _Text(path)).open() as file:
             lines = list(islice(file, _PREVIEW_LINES))
-        if lines and (stated := re.fullmatch(r'"?sep=([^"\w\s]|\t)"?\s*', lines[0])):
+        if source.converted:
+            separator = ","
+        elif lines and (stated := re.fullmatch(r'"?sep=([^"\w\s]|\t)"?\s*', lines[0])):
             separator, lines[0] = stated[1], "\n"
         else:
             separator = _separator(lines)
@@ -176,7 +223,7 @@ class Sheet:
         row = _heading_row(path, records, expected) if records else 0
         if len(records) < row + 2:
             raise InputError(
-                _parse_fault(path, separator)
+                _parse_fault(source, separator)
                 or f"{path} needs a line of headings and at least one line under it"
             )
         (line, columns), *below = records[row:]
@@ -188,7 +235,32 @@ class Sheet:
         name, count = Counter(filter(None, columns)).most_common(1)[0]
         if count > 1:
             raise InputError(f"{path}, line {line}: the column {name!r} is there twice")
-        return cls(path, separator, columns, line, top)
+        return cls(path, separator, columns, line, top, source)
+
+    def tolerant(self) -> "Sheet":
+        """A sheet that reads on past bad rows, and notes them in `errors`."""
+        width = max((len(cells) for _, cells in self._split_lines()), default=0)
+        return replace(self, columns=self.columns + [""] * (width - len(self.columns)), errors={})
+
+    def check_lengths(self, needed: Sequence[str]) -> None:
+        """Refuses a line that ends before these columns do. It may have lost any of its cells, and
+        pandas would take the last ones for empty."""
+        last = max(self._places[heading] for heading in needed)
+        for line, cells in () if self.text.converted else self._split_lines():
+            if len(cells) <= last and any(map(str.strip, cells)):
+                _refuse(self.path, self.errors, line, _TOO_SHORT)
+
+    def _split_lines(self) -> Iterator[tuple[int, list[str]]]:
+        """Each row's first line, and its cells."""
+        with self.text.open() as file:
+            lines, line = islice(file, self.heading_line, None), self.heading_line + 1
+            reader = csv.reader(lines, delimiter=self.separator, skipinitialspace=True)
+            try:
+                for cells in reader:
+                    yield line, cells
+                    line = self.heading_line + reader.line_num + 1
+            except csv.Error:  # a cell past the module's size limit
+                raise InputError(f"{self.path}, line {line}: {_OPEN_QUOTE}") from None
 
     @property
     def headings(self) -> list[str]:
@@ -215,7 +287,7 @@ class Sheet:
         """Every row that has a cell. Columns that are not `numeric` stay text."""
         decimal = self._decimal_mark(numeric)
         for cells in self._frames(numeric, decimal):
-            yield Rows(self.path, cells, decimal)
+            yield Rows(self.path, cells, decimal, self.errors)
 
     def rows(self, numeric: Sequence[str]) -> Rows:
         """All of `chunks` at once."""
@@ -237,7 +309,7 @@ class Sheet:
         # One spare column, since pandas cuts a chunk's first row to size without a word.
         places = range(len(self.columns) + 1)
         named, line = list(self._places.values()), self.heading_line + 1
-        with open_text(self.path) as file:
+        with self.text.open() as file:
             for _ in range(self.heading_line):
                 file.readline()
             try:
@@ -260,7 +332,7 @@ class Sheet:
                     if len(frame := self._filled_rows(frame)):
                         yield frame[named].set_axis(self.headings, axis=1)
             except pd.errors.ParserError as error:
-                fault = _parse_fault(self.path, self.separator, self.heading_line, len(places))
+                fault = _parse_fault(self.text, self.separator, self.heading_line, len(places))
                 raise InputError(fault or f"cannot read {self.path}: {error}".strip()) from None
 
     def _index_by_line(self, frame: pd.DataFrame, first: int) -> int:
@@ -294,8 +366,8 @@ class Sheet:
         for place in _text_columns(frame):  # a line may hold only tabs or no-break spaces
             cells = frame[place].to_numpy(object)[suspects]
             filled[suspects, place] &= np.array([bool(str(cell).strip()) for cell in cells], bool)
-        if (stray := filled[:, unnamed].any(1)).any():
-            raise InputError(f"{self.path}, line {frame.index[stray][0]}: {_NO_HEADING}")
+        for line in frame.index[filled[:, unnamed].any(1)]:
+            _refuse(self.path, self.errors, line, _NO_HEADING)
         keep = filled.any(1)
         return frame if keep.all() else frame[keep]
 
@@ -304,10 +376,10 @@ def _text_columns(frame: pd.DataFrame) -> list[int]:
     return [place for place, dtype in enumerate(frame.dtypes) if dtype.kind == "O"]
 
 
-def _parse_fault(path: Path, separator: str, skip: int = 0, width: float = math.inf) -> str | None:
+def _parse_fault(text: _Text, separator: str, skip: int = 0, width: float = math.inf) -> str | None:
     """A message for the first row that cannot be parsed. pandas counts rows, and not lines."""
-    with open_text(path) as file:
-        lines, line = islice(file, skip, None), skip + 1
+    with text.open() as file:
+        lines, line, path = islice(file, skip, None), skip + 1, text.path
         reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
         try:
             for cells in reader:

@@ -53,7 +53,7 @@ class _Plain(nn.Module):
         self.model = model
 
     def forward(self, x: Tensor) -> Tensor:
-        outputs = run_exported(self.model.network, x).double()
+        outputs = run_exported(self.model.network, self.model.filled(x)).double()
         logits, reasoner = self.model.with_columns(outputs, x), self.model.reasoner
         return _scores(reasoner, logits) if reasoner else self.model.decide(logits)
 

@@ -42,8 +42,12 @@ class Preprocessing:
         is_photo = data.shift and data.train.shape[0] == 3 and data.domain == (0, 1)
         self.distortion = distortion if is_photo else 0.0
         if len(data.train.shape) == 1:
-            spread, centre = torch.std_mean(data.train.for_statistics().double(), 0, correction=0)
-            units = torch.tensor(data.units or 1.0, dtype=torch.float64).expand_as(spread)
+            x, schema = data.filled(data.train.for_statistics()).double(), data.layout.schema
+            spread, centre = torch.std_mean(x, 0, correction=0)
+            given = data.units or (schema.fixing_categories(None) if schema else 1.0)
+            units = torch.tensor(given, dtype=torch.float64).expand_as(spread)
+            if schema:  # a rare category would otherwise become a huge input
+                spread = spread.where(torch.tensor(schema.numeric), 0.5)
             room = (spread / units)[(spread > 0) & (units > 0)]
             usual = max(room.median().item() if len(room) else 1, _ENOUGH_SPREAD * eps)
             divisor = units.maximum(spread / usual)
@@ -59,7 +63,7 @@ class Preprocessing:
 
 def task_for(data: Dataset, reasoner: Reasoner, norm: str, eps: float, preset: str) -> Task:
     inputs, sensors = Preprocessing(data, eps), reasoner.outputs
-    std, mean = torch.std_mean(inputs.scaling(data.train.for_statistics()))
+    std, mean = torch.std_mean(inputs.scaling(data.filled(data.train.for_statistics())))
     shape, domain = data.train.shape, inputs.domain
     return Task(shape, sensors, norm, eps, preset, domain, mean.item(), std.item() or 1.0)
 
@@ -86,7 +90,7 @@ def assemble(
         Preprocessing(data, task.eps),
         min(samples, (1 << 26) // math.prod(data.train.shape)),
     )
-    x = inputs(data.train[torch.randperm(len(data.train))[:samples]].x.to(device))
+    x = inputs(data.filled(data.train[torch.randperm(len(data.train))[:samples]].x).to(device))
     network = backend.eval().finish(x)
     return Classifier(
         nn.Sequential(inputs.scaling, network if bias is None else _shifted(network, bias)),
@@ -165,12 +169,14 @@ def train(
     objective = Objective(reasoner, device, learn_weights, data.attributes, centred, not hurried)
     split = data.train.to_unless_on_disk(device)
     inputs = Preprocessing(data, backend.task.eps, recipe.distortion)
-    epoch = _balanced_epoch(data.train.y.cpu())
+    epoch, schema = _balanced_epoch(data.train.y.cpu()), data.layout.schema
+    is_open = schema and any(schema.is_open(x).any() for x in data.train.chunks())
 
     def loss_on(rows: Tensor, progress: float) -> Tensor:
         batch = split[epoch[rows]].to(device)
-        goal_at = functools.partial(objective, batch.y, x=batch.x, attributes=batch.attributes)
-        return backend.loss(inputs(batch.x), goal_at, progress)
+        x = schema.draw(batch.x) if schema and is_open else batch.x
+        goal_at = functools.partial(objective, batch.y, x=x, attributes=batch.attributes)
+        return backend.loss(inputs(x), goal_at, progress)
 
     groups = [(backend, 1.0), (objective, _WEIGHTS_RATE / recipe.learning_rate)]
     done = optimise(
