@@ -168,7 +168,7 @@ def test_budgets_are_matched_by_name(table, tmp_path, text):
     ("text", "cause"),
     [
         (TABLE.replace("label", "kind"), "--label"),
-        (TABLE.replace("3000", ""), "line 5: mass is ''"),
+        (TABLE.replace("3000", "inf"), "line 5: mass is 'inf'"),
         (TABLE.replace("3000", '"3,000"'), "not a plain number"),
         (TABLE.replace("3000,b", "3000,"), "line 5: label is empty"),
         (TABLE.replace("b\n", "a\n"), "needs 2 to 1000 classes"),
