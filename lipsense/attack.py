@@ -109,10 +109,13 @@ def _lead(scores: Tensor, allowed: Tensor) -> Tensor:
 def _worst_rows(model: Target, x: Tensor, allowed: Tensor, schema: Schema) -> Tensor:
     """Of the rows that each of a table's rows stands for, the one nearest to a wrong answer.
 
-    It tries each case at the corner that the gradient points to.
+    It tries each case at the corner that the gradient points to. A row whose answer is wrong
+    already is left as it is.
     """
-    filled, rows = schema.filled(x), schema.is_open(x).nonzero()[:, 0]
-    worst, lead = filled.clone(), _lead(model(filled), allowed)
+    scores = model(filled := schema.filled(x))
+    is_wrong = _outside(scores, allowed)
+    worst, lead = filled.where(~is_wrong[:, None], x), _lead(scores, allowed)
+    rows = (schema.is_open(x) & ~is_wrong).nonzero()[:, 0]
     numeric = torch.tensor(schema.numeric, device=x.device)
     for cases in schema.cases(x, rows):
         for lower, upper, places in cases.split(CHUNK):

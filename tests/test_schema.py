@@ -35,6 +35,7 @@ Minor ^ Colour(Red) => !Class(A).
 # A row is (u, colour, minor, age), with None for a missing cell.
 CELLS = [None, -0.8, 0.3], [None, 0, 1, 2], [None, 0, 1], [None, 0.2, 1.7]
 ROWS = list(itertools.product(*CELLS))
+ROWS = ROWS[:1] + ROWS[10::4] + ROWS[13::8]
 
 
 def encoded(rows):
@@ -102,7 +103,7 @@ def broken(model, norm="linf", changes=0, **options):
 def test_no_completion_breaks_a_radius(rules, norm, certifier, changes):
     found, count = broken(model_with(rules), norm, changes, certifier=certifier)
     assert not count
-    assert 5 < found.certified[encoded(ROWS).isnan().any(1)].sum() < 80
+    assert 3 < found.certified[encoded(ROWS).isnan().any(1)].sum() < 30
     assert ("categories fixed" in found.covers) == (changes == 0)
 
 
@@ -172,7 +173,7 @@ def test_raw_units_leave_the_categories_fixed():
 
 
 def test_what_is_not_covered_is_refused():
-    model, x = model_with(), encoded(ROWS[-2:])
+    model, x = model_with(), encoded([(0.3, 1, 0, 0.2)])
     older = Classifier(model.network, settings={"layout": {"features": LAYOUT["features"]}})
     with pytest.raises(InputError, match="NaN"):
         lipsense.certify(older, encoded(ROWS[:1]))

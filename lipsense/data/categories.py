@@ -22,8 +22,8 @@ _QUANTITY = re.compile(r"[\W_]{0,3}\d|[A-Z]{3} \d")  # as in 12%, $1,200, EUR 5 
 
 def _key(text: str) -> str:
     """Equal for the spellings of one name. A single letter keeps its case, as a grade might."""
-    text = unicodedata.normalize("NFC", " ".join(text.split()))
-    return cells.plain_number(text) or (text.casefold() if len(text) > 1 else text)
+    text = unicodedata.normalize("NFKC", " ".join(text.split()))
+    return cells.plain_number(text) or (text.casefold().rstrip(".") if len(text) > 1 else text)
 
 
 def _is_word(text: str) -> bool:
@@ -74,7 +74,8 @@ def find(
         known = [text for text in sheet.preview(heading) if not cells.is_missing(text)]
         return heading in stated or not known or not all(map(cells.is_number, known))
 
-    found, unusable = {}, []
+    found: dict[str, list[str]] = {}
+    unusable = []
     for heading, count in _spellings(sheet, list(filter(may_hold_names, headings))).items():
         names, keys = _names(count), set(map(_key, count))
         if len(names) > MAX_NAMES and heading in stated:

@@ -160,7 +160,12 @@ def read_table(path: Path, reading: Reading) -> Source:
     if has_gaps and not reading.tolerant:
         sheet.check_lengths(features)
     for texts in names, labels:
-        cells.refuse_totals(texts, f"{path}, line {lines[-1]}")
+        try:
+            cells.refuse_totals(texts, f"{path}, line {lines[-1]}")
+        except InputError as error:
+            if sheet.errors is None:
+                raise
+            sheet.errors[lines[-1]] = str(error)
     if label:
         _check_labels(sheet, label, labels, lines, decimal, reading.classes or ())
     samples.names = np.array(names, object)

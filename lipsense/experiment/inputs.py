@@ -59,7 +59,7 @@ def reading_for(settings: Options, model: nn.Module | None) -> Reading:
     classes, layout = getattr(settings, "classes", ()), (metadata := metadata_of(model)).layout
     if model is None and classes:
         raise InputError("--classes gives the order of your own model's outputs")
-    if model is not None and getattr(settings, "categories", ()):
+    if model is not None and isinstance(settings, Settings) and settings.categories:
         raise InputError("--categories is for training; an existing model fixes its columns")
     if isinstance(model, Classifier):
         if settings.domain or (metadata.is_trained and (settings.size or settings.mode)):

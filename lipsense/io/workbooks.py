@@ -1,6 +1,7 @@
 """Excel and Parquet files as CSV text, so that one reader gives every format the same meaning."""
 
 import csv
+import itertools
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -14,8 +15,14 @@ _IN_MEMORY = 1 << 24  # bytes
 _BATCH_CELLS = 1 << 18
 
 
+def _is_table(rows: Iterable[Sequence[Any]]) -> bool:
+    """Notes and title pages seldom have two rows of several cells."""
+    wide = (row for row in rows if sum(cell is not None for cell in row) > 1)
+    return len(list(itertools.islice(wide, 2))) == 2
+
+
 def _excel_rows(path: Path) -> Iterator[Sequence[Any]]:
-    """The first visible sheet that has a cell. A formula gives its stored result."""
+    """The first visible sheet that holds a table. A formula gives its stored result."""
     import openpyxl
 
     with path.open("rb") as file:
@@ -23,10 +30,10 @@ def _excel_rows(path: Path) -> Iterator[Sequence[Any]]:
         sheets = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
         for sheet in sheets:
             sheet.reset_dimensions()  # some programs state them wrongly, which would lose rows
-        used = [s for s in sheets if any(cell is not None for row in s.values for cell in row)]
-        if used[1:]:
-            distributed.say(f"{path} has {len(used)} sheets; reading the first, {used[0].title!r}")
-        yield from used[0].values if used else ()
+        tables = [sheet for sheet in sheets if _is_table(sheet.values)] or sheets[:1]
+        if tables[1:]:
+            distributed.say(f"{path} has several tables; reading the sheet {tables[0].title!r}")
+        yield from tables[0].values
 
 
 def _parquet_rows(path: Path) -> Iterator[Sequence[Any]]:

@@ -79,7 +79,9 @@ def test_other_spellings(table, text):
 def test_excel_and_parquet(table, tmp_path, name):
     frame = birds().astype({"site": "category"}).set_axis([f"b{n}" for n in range(90)])
     if name == "t.xlsx":
-        frame.to_excel(tmp_path / name, startrow=2, sheet_name="birds")
+        with pd.ExcelWriter(tmp_path / name) as book:
+            pd.DataFrame({"notes": ["counted in May"]}).to_excel(book, index=False)
+            frame.to_excel(book, startrow=2, sheet_name="birds")
     else:
         frame.to_parquet(tmp_path / name)
     assert_same(data := load_dataset(tmp_path / name, label="kind"), table(TEXT))
@@ -150,7 +152,7 @@ def test_bad_rows_are_reported_and_the_rest_answered(home, monkeypatch, capsys):
     monkeypatch.chdir(home)
     good = ["a,0.1,east,no,0", "b,NA,West,yes,1", "c,8,,,"]
     bad = ["d,heavy,east,no,0", "e,1,south,no,0", "f,1,5,east,no,0,,7", "g,1,east", "h,inf,,,"]
-    lines = ["id,mass,site,tagged,wet", bad[0], *good[:2], *bad[1:], good[2]]
+    lines = ["id,mass,site,tagged,wet", bad[0], *good[:2], *bad[1:], good[2], "Total,9,,,"]
     Path("good.csv").write_text("\n".join([lines[0], *good]))
     Path("new.csv").write_text("\n".join(lines))
     capsys.readouterr()
@@ -160,8 +162,9 @@ def test_bad_rows_are_reported_and_the_rest_answered(home, monkeypatch, capsys):
         cli.main(["predict", "out/model.safetensors", "new.csv", "--csv"])
     out, err = capsys.readouterr()
     found = list(csv.DictReader(io.StringIO(out)))
-    assert [row for row in found if not row["error"]] == expected and "5 rows" in err
+    assert [row for row in found if not row["error"]] == expected and "6 rows" in err
     causes = ["2: mass is 'heavy'", "5: site is 'south'", "6: a cell has no", "7: the line", "8: m"]
+    causes += ["10: 'Total'"]
     for row, cause in zip((row for row in found if row["error"]), causes, strict=True):
         assert f"new.csv, line {cause}" in row["error"] and not row["class"]
     said = [(row["class"], row["certified"], row["missing"]) for row in expected]
