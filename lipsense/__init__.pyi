@@ -8,6 +8,7 @@ from .certification import certify as certify
 from .certification import layer_constants as layer_constants
 from .certification import possible_classes as possible_classes
 from .errors import InputError as InputError
+from .experiment.autoattack import autoattack as autoattack
 from .experiment.readers import report_reader as report_reader
 from .experiment.runner import train as train
 from .model import Classifier as Classifier
@@ -16,6 +17,7 @@ from .reasoning.decision import Reasoner as Reasoner
 from .reasoning.interface import Interface as Interface
 from .reasoning.knowledge_base import KnowledgeBase as KnowledgeBase
 from .reasoning.learning import learn_weights as learn_weights
+from .smoothing import smooth as smooth
 from .storage.export import export as export
 from .structured.files import load as load
 from .structured.files import save as save

@@ -17,6 +17,7 @@ from lipsense.network import chunk_size, freeze, refuse_hooks, run
 from lipsense.network.conversion import read_module
 from lipsense.network.frozen import run_surrogate
 from lipsense.network.precision import OWN, Precision
+from lipsense.network.registry import type_of
 from lipsense.reasoning.columns import Ties, refuse_untied
 from lipsense.reasoning.decision import Reasoner, class_atoms_in
 from lipsense.reasoning.hierarchy import Hierarchy
@@ -112,7 +113,8 @@ class Classifier(nn.Module):
         if self.ties and any(isinstance(layer, Smoothed) for layer in network):
             raise InputError("rules that name a table's columns need a model that is not smoothed")
         if len(network) == 1 and isinstance(smoothed := network[0], Smoothed):
-            run(smoothed.base, x[:0])  # type: ignore[arg-type]  # names a layer that does not fit
+            for path in type_of(smoothed).paths(smoothed, x[:0]):
+                run(*path)  # names a layer that does not fit
             logits = smoothed.vote(x, self._is_settled)
         else:
             parts = x.split(chunk_size(network, x)) if len(x) > 1 else [x]

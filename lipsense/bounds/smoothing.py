@@ -7,22 +7,26 @@ from torch import Tensor
 
 from lipsense.bounds.base import Certifier
 from lipsense.errors import InputError
-from lipsense.layers import Smoothed
+from lipsense.layers import MajorityVote, Smoothed
 from lipsense.layers.smoothed import LOGIT_LIMIT
 from lipsense.network import freeze, run
+from lipsense.network.registry import type_of
 from lipsense.specification import Box, LogitBounds
 
 
 class Smoothing(Certifier):
-    """Both ends of every sensor's interval hold together, at the layer's confidence."""
+    """All the bounds of one sample hold together, at the layer's confidence."""
 
     def set_up(self, example: Tensor) -> None:
         network, norm = self.network, self.threat.norm
         if len(network) != 1 or not isinstance(layer := network[0], Smoothed):
             raise InputError("the network must be one Smoothed layer")
-        run(freeze(layer.base), torch.cat([example] * 2))  # refuses one that would mix the draws
+        for base, x in type_of(layer).paths(layer, torch.cat([example] * 2)):
+            run(freeze(base), x)  # refuses one that would mix the draws
+        if isinstance(layer, MajorityVote):
+            layer.check_base(example)
         self.layer, self.confidence = layer, layer.confidence
-        risk = (1 - layer.confidence) / (2 * layer.count(example[:0], 1, "shape").shape[1])
+        risk = layer.certificate_risk(layer.count(example[:0], 1, "shape").shape[1])
         if layer.samples <= -math.log2(risk):
             raise InputError(
                 f"{layer.samples} samples cannot certify anything at confidence {layer.confidence}:"
@@ -35,7 +39,7 @@ class Smoothing(Certifier):
     def prepare(self, x: Tensor, logits: Tensor) -> Tensor:
         layer = self.layer
         counts = layer.count(x, layer.samples, "certificate")  # not the draws that chose the class
-        return torch.stack(layer.confidence_bounds(counts, layer.samples), 1)
+        return torch.stack(layer.certificate_bounds(counts, logits), 1)
 
     def bounds(self, prepared: Tensor, eps: Tensor) -> LogitBounds:
         reach = self.slope * eps[:, None]

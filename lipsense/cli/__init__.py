@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 
 from lipsense.cli.options import TRAINING, add_options, add_positional, budget, count, with_model
 from lipsense.cli.parser import Parser
-from lipsense.cli.plugins import Command, plugged_in
+from lipsense.cli.plugins import Command, is_model_file, plugged_in
 from lipsense.cli.studies import parse_study
 from lipsense.errors import DivergenceError, InputError, UnsoundCertificateError
 from lipsense.experiment.settings import Settings
@@ -84,14 +84,46 @@ def study(name: str, description: str | None, argv: Arguments = None) -> None:
 def _train(parser: Parser, argv: Arguments) -> None:
     """train a model, then certify and attack it on held-out samples"""
     add_positional(parser, "dataset", "DATA")
-    _run(add_options(parser, Settings, ["dataset", "checkpoint", "weights", "classes"]).read(argv))
+    unused = ["dataset", "checkpoint", "weights", "classes", "sigma", "draws"]
+    _run(add_options(parser, Settings, unused).read(argv))
 
 
 def _certify(parser: Parser, argv: Arguments) -> None:
-    """certify and attack a model on labelled samples, and write the table"""
-    add_positional(parser, "checkpoint", "MODEL")
-    add_positional(parser, "dataset", "DATA")
-    _run(with_model(add_options(parser, Settings, ["dataset", "checkpoint", *TRAINING]), argv))
+    """certify and attack models on labelled samples, and write the table"""
+    text = "trained models, .onnx files or package.module:factory, and then the data as in train"
+    parser.add_argument("names", nargs="*", metavar="MODEL... [DATA]", help=text)
+    parser.add_argument("--checkpoint", nargs="+", help=argparse.SUPPRESS)  # for a settings file
+    parser.add_argument("--dataset", help=argparse.SUPPRESS)
+    options = add_options(parser, Settings, ["dataset", "checkpoint", *TRAINING]).read(argv)
+    names, from_file = options.pop("names", []), options.pop("checkpoint", [])
+    if len(names) > 1 and not is_model_file(Path(names[-1])):
+        options["dataset"] = names.pop()
+    if not (models := list(dict.fromkeys(map(Path, names or from_file)))):
+        parser.error("name a MODEL")
+    if len(models) == 1:
+        return _run(options | {"checkpoint": models[0]})
+    with plain_errors():
+        from lipsense import distributed
+        from lipsense.experiment.reports import certify_all
+
+        with distributed.joined():
+            summary = certify_all(models, Settings(**options))
+            if not distributed.rank():
+                print(summary)
+    return None
+
+
+def _report(parser: Parser, argv: Arguments) -> None:
+    """merge finished runs into one table and one plot"""
+    add = parser.add_argument
+    add("runs", nargs="*", type=Path, metavar="RUN", help="output folders of train or certify")
+    add("--out", type=Path, metavar="DIR", help="where it goes (default: a new folder in runs/)")
+    if not (options := parser.read(argv)).get("runs"):
+        parser.error("name at least one RUN")
+    with plain_errors():
+        from lipsense.experiment.reports import write_report
+
+        print(write_report(**options))
 
 
 def _predict(parser: Parser, argv: Arguments) -> None:
@@ -195,7 +227,7 @@ def _bench(parser: Parser, argv: Arguments) -> None:
 
 _COMMANDS: dict[str, Command] = {
     command.__name__[1:]: command
-    for command in (_train, _certify, _predict, _export, _reason, _bench)
+    for command in (_train, _certify, _report, _predict, _export, _reason, _bench)
 }
 
 

@@ -158,6 +158,17 @@ _OPTIONS: dict[str, dict[str, Any]] = {
         "choices": ["none", "lagrangian", "exact"],
         "help": "the rows to report (default: with rules, all that are affordable)",
     },
+    "--attack": {
+        "type": str.lower,
+        "choices": ["pgd", "autoattack"],
+        "help": "autoattack also attacks the images that PGD and the certifier leave open",
+    },
+    "--sigma": {
+        "type": positive,
+        "metavar": "S",
+        "help": "certify the model's majority vote under Gaussian noise of this deviation",
+    },
+    "--draws": {"type": count, "metavar": "N", "help": "with --sigma (default: 100000 a sample)"},
     "--seconds": {"type": positive, "metavar": "S", "help": "train each model for this long"},
     "--regions": {"type": grid, "metavar": "RxC", "help": "a network for each cell of this grid"},
     "--decision": {

@@ -13,7 +13,7 @@ from lipsense.errors import InputError
 from lipsense.io.files import read_text
 
 _KEYWORDS = ("std", "raw", "mnist-5k", "mnist", "fashion-mnist", "cifar10")
-_FILES = ("dataset", "budgets", "checkpoint", "inputs")  # each may also be a name
+_FILES = ("dataset", "budgets", "checkpoint", "inputs", "runs")  # each may also be a name
 
 
 class _Toml(configargparse.ConfigFileParser):

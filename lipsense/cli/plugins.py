@@ -40,6 +40,10 @@ def _packages(path: Path) -> set[str]:
     return set()
 
 
+def is_model_file(path: Path) -> bool:
+    return path.suffix.lower() in (".onnx", ".safetensors") or bool(_packages(path))
+
+
 def plugged_in(name: str, argv: Sequence[str]) -> Command | None:
     """Another package's form of this command, if the arguments name one of its models."""
     for packages in filter(None, map(_packages, _candidates(argv))):

@@ -86,6 +86,7 @@ def _add_own_options(name: str, parser: Parser) -> type[Settings]:
 
 def parse_study(name: str, description: str | None, argv: Sequence[str] | None) -> Settings:
     dropped = ["budgets", "weights", "reasoning", "seconds", "regions", "decision", "learn_weights"]
+    dropped += ["attack", "sigma", "draws"]
     norm = "l2" if name in ("attacked", "words") else "linf"
     helps = {"norm": f"default: {norm}"} | _HELPS.get(name, {})
     if name in ("attacked", "controls"):

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,11 +12,12 @@ from torch import Tensor
 
 from lipsense import distributed
 from lipsense.attack import pgd
-from lipsense.certification import Certificate, ModelCertifier
+from lipsense.certification import Certificate, ModelCertifier, PreparedBatch
 from lipsense.data import Split
 from lipsense.devices import clock, device_of
 from lipsense.distributed import progress_bar
 from lipsense.errors import UnsoundCertificateError
+from lipsense.experiment.autoattack import autoattack
 from lipsense.io.container import Header, Tensors, within
 from lipsense.io.resuming import ResumeStore
 from lipsense.model import Classifier
@@ -23,8 +25,19 @@ from lipsense.threat import Threat
 
 _CROSS_CHECK_STEPS = 8
 _CHUNK = 250
+_KEPT_VALUES = 1 << 24  # of the counter-examples for one test set
+
+
+@dataclass(frozen=True)
+class _Search:
+    """A chunk's radii. A certifier that draws noise also keeps its draws, and what they took."""
+
+    radii: Certificate
+    drawn: tuple[PreparedBatch, float] | None
+
+
 # By seed and chunk, and then by certifier and reasoning method.
-Searches = dict[tuple[int, int], dict[object, Certificate]]
+Searches = dict[tuple[int, int], dict[object, _Search]]
 
 
 @dataclass(frozen=True)
@@ -32,7 +45,8 @@ class Outcome:
     """One table row, sample by sample: certified <= attacked <= clean.
 
     `possible` [samples, classes] marks the classes that remain possible. `family` [samples, 3] is
-    clean, attacked and certified for an answer that need only be in the label's family.
+    clean, attacked and certified for an answer that need only be in the label's family. The samples
+    that `has_example` marks have, in order, the counter-`examples` and `example_classes`.
     """
 
     certificate: Certificate
@@ -42,6 +56,9 @@ class Outcome:
     seconds: float
     possible: Tensor | None = None
     family: Tensor | None = None
+    has_example: Tensor | None = None
+    examples: Tensor | None = None
+    example_classes: Tensor | None = None
 
 
 def survivors(attack: Callable[..., Tensor], candidates: Tensor, proven: Tensor) -> Tensor:
@@ -117,6 +134,16 @@ def _with_sets(
         yield replace(outcome, possible=possible, family=torch.stack(flags, 1))
 
 
+def _examples(model: Classifier, x: Tensor, points: Tensor, most: int, seed: int) -> dict[str, Any]:
+    """`Outcome`'s fields for the first `most` points that the attacks moved away from x."""
+    moved = (points != x).flatten(1).any(1)
+    moved &= moved.cumsum(0) <= most
+    with torch.no_grad(), torch.random.fork_rng():
+        torch.manual_seed(seed)  # a smoothed model then repeats the answer that the attack saw
+        classes = model.predict(points[moved]) if moved.any() else moved[:0].long()
+    return {"has_example": moved, "examples": points[moved], "example_classes": classes}
+
+
 def _outcomes(
     model: Classifier,
     test: Split,
@@ -124,35 +151,52 @@ def _outcomes(
     eps: float,
     pairs: Sequence[tuple[str | None, str | None]],
     effort: dict[str, Any],
-    searched: dict[object, Certificate],
+    searched: dict[object, _Search],
     families: Tensor | None,
     covering: Tensor,
+    second_attack: bool,
+    most_examples: int,
 ) -> Iterable[Outcome]:
     timed, sets = [], []
     for name, method in pairs:
         start = clock(test.x.device)
         with torch.no_grad(), torch.random.fork_rng():
             torch.manual_seed(effort["seed"])  # smoothing draws its noise from this seed
-            certifier = ModelCertifier(model, test.x, threat, certifier=name, reasoning=method)
-            batch = certifier.prepare(test.x)
-            batch.certificate(eps, search=False)  # what is timed leaves out the search
-            seconds = clock(test.x.device) - start
-            if (name, method) not in searched:  # the radii do not depend on eps
-                searched[name, method] = batch.certificate(0, search=True)
-            found = searched[name, method]
+            if (known := searched.get((name, method))) and known.drawn:
+                batch, seconds = known.drawn
+            else:
+                certifier = ModelCertifier(model, test.x, threat, certifier=name, reasoning=method)
+                batch = certifier.prepare(test.x)
+                batch.certificate(eps, search=False)  # what is timed leaves out the search
+                seconds = clock(test.x.device) - start
+            if not known:  # the radii do not depend on eps
+                radii = batch.certificate(0, search=True)
+                known = _Search(radii, (batch, seconds) if radii.confidence else None)
+            searched[name, method], found = known, known.radii
             sets += [] if families is None else [batch.possible(covering, found)]
         found = replace(found, eps=float(eps), certified=found.certified & (found.radius >= eps))
         timed.append((found, seconds))
     proven = torch.stack([c.certified & (c.prediction == test.y) for c, _ in timed]).any(0)
 
+    points = test.x.clone()
+
     def attack(rows: Tensor, allowed: Tensor = test.y, **less: Any) -> Tensor:
-        return pgd(model, test.x[rows], allowed[rows], threat, eps, **effort | less)[1]
+        found, fooled = pgd(model, test.x[rows], allowed[rows], threat, eps, **effort | less)
+        if allowed is test.y:
+            points[rows] = found
+        return fooled
 
     alive = survivors(attack, torch.ones_like(proven), proven)
+    if second_attack and (rows := alive & ~proven).any():
+        given = model, test.x[rows], test.y[rows], threat, eps
+        points[rows], fooled = autoattack(*given, seed=effort["seed"])
+        alive[rows] = ~fooled
     outcomes = [
         check_outcome(found, test.y, found.prediction == test.y, alive, not found.confidence, spent)
         for found, spent in timed
     ]
+    examples = _examples(model, test.x, points, most_examples, effort["seed"])
+    outcomes[0] = replace(outcomes[0], **examples)
     if families is None:
         return outcomes
     return _with_sets(outcomes, sets, families.to(test.y.device)[test.y], attack)
@@ -191,9 +235,11 @@ def evaluate(
     resume_store: ResumeStore = ResumeStore(),  # noqa: B008
     searches: Searches | None = None,
     families: Tensor | None = None,
+    attack: str = "pgd",
     **full: int,
 ) -> list[Outcome]:
-    """An outcome for each certifier and reasoning method. They share an attack of `full` effort.
+    """An outcome for each certifier and reasoning method. They share an attack of `full` effort,
+    whose counter-examples the first one holds. The `attack` "autoattack" follows PGD.
 
     Calls with the same model, test set and `searches` share their search for the radii.
     With each class's family, as Boolean [classes, classes], it also finds the possible classes.
@@ -207,7 +253,8 @@ def evaluate(
         searched = {} if searches is None else searches.setdefault((seed, span.start), {})
         chunk, effort = test[span].to(device), full | {"seed": seed}
         covering = chunk.covering(eps, threat.norm).clamp_min(padded).to(device)
-        how = pairs, effort, searched, families, covering
+        most = math.ceil(_KEPT_VALUES / math.prod(test.shape) * len(chunk) / len(test))
+        how = pairs, effort, searched, families, covering, attack == "autoattack", most
         return _pack(_outcomes(model, chunk, threat, padded, *how))
 
     def one_round(chunks: list[slice]) -> list[Any]:

@@ -34,12 +34,13 @@ _OUTPUT_PATTERNS = (
     *(
         "model*.safetensors",
         "table.*",
+        "details.*",
         "classes.*",
         "contest.*",
         "attribute_accuracy.*",
         "*.p[nd][gf]",
     ),
-    *("certificates/*", f"{UNFINISHED}/results/*"),
+    *("certificates/*", "counterexamples/*", f"{UNFINISHED}/results/*"),
 )
 _PACKAGES = ("lipsense", "torch", "numba", "numpy")
 _PATH_OPTIONS = ("out", "data_dir", "stages")  # where files lie does not change a result
@@ -88,7 +89,11 @@ def describe_run(
     return json.loads(json.dumps(run, default=str))
 
 
-def _checksum(rows: list[Row], files: Files) -> str:
+def holds_outputs(folder: Path, patterns: tuple[str, ...] = _OUTPUT_PATTERNS) -> bool:
+    return any(next(folder.glob(pattern), None) for pattern in patterns)
+
+
+def checksum(rows: list[Row], files: Files) -> str:
     return digest(json.dumps([rows, files]).encode())
 
 
@@ -101,7 +106,7 @@ def _read_index(path: Path, run: dict[str, Any]) -> tuple[list[Row], Files]:
         theirs, ours = ({**r["settings"], **r["inputs"]} for r in (stored["run"], run))
         if changed := [key for key in ours if theirs.get(key, ours[key] and None) != ours[key]]:
             raise InputError(f"that run differs in its {', '.join(changed)}")
-        if stored["checksum"] != _checksum(stored["rows"], stored["files"]):
+        if stored["checksum"] != checksum(stored["rows"], stored["files"]):
             raise InputError("it has changed since the run wrote it")
         return stored["rows"], stored["files"]
     except (ValueError, LookupError, TypeError) as error:
@@ -207,7 +212,7 @@ class RunFolder:
 
     def _write_index(self) -> None:
         index = {"format": FORMAT, "run": self.run, "rows": self.rows, "files": self._files}
-        text = json.dumps(index | {"checksum": _checksum(self.rows, self._files)}, indent=1)
+        text = json.dumps(index | {"checksum": checksum(self.rows, self._files)}, indent=1)
         write_atomically(self.folder / self._index, f"{text}\n".encode())
 
     def _open(self, lock: contextlib.ExitStack) -> tuple[Path, list[Row], Files]:
@@ -242,7 +247,7 @@ class RunFolder:
     def _read(self, folder: Path) -> tuple[list[Row], Files]:
         """The stored rows that need not be computed again, and their files."""
         if not (folder / self._index).exists():
-            if any(next(folder.glob(pattern), None) for pattern in self._outputs):
+            if holds_outputs(folder, self._outputs):
                 raise InputError(f"{folder} holds another run's files; choose another --out")
             return [], {}
         rows, files = _read_index(folder / self._index, self.run)

@@ -26,17 +26,26 @@ def file_stem(*parts: object) -> str:
     return "_".join(re.sub(r"[^\w.+-]", "-", str(part))[:80] for part in parts)
 
 
+def read_samples(path: Path, *extra: str) -> np.ndarray:
+    """A per-sample file as a structured array: the standard columns, then `extra`."""
+    kinds = [(name, float) for name in (*_NUMBERS, *extra)]
+    form = {"delimiter": ",", "quotechar": '"', "comments": None, "encoding": "utf-8"}
+    return np.loadtxt(path, kinds, skiprows=1, usecols=range(len(kinds)), ndmin=1, **form)  # type: ignore[call-overload]
+
+
 @dataclass(frozen=True)
 class Report:
     """How to present rows: the fields that identify one, the table, and the plots by file name.
 
-    `printed` is a shorter table for the terminal, if there is one.
+    `printed` is a shorter table for the terminal, if there is one. With an `overview`, that is the
+    table that is printed and saved, and the other is saved as its details.
     """
 
     keys: tuple[str, ...]
     table: Callable[[list[Row]], Table]
     plots: Callable[["Results"], dict[str, bytes]]
     printed: Callable[[list[Row]], Table] | None = None
+    overview: Callable[["Results"], list[Table]] | None = None
 
 
 class Results(RunFolder):
@@ -80,16 +89,19 @@ class Results(RunFolder):
         self.rows.append(row)
 
     def samples(self, row: Row, *extra: str) -> np.ndarray:
-        """A row's per-sample file as a structured array: the standard columns, then `extra`."""
-        path, kinds = self.folder / row["certificates"], [(n, float) for n in (*_NUMBERS, *extra)]
-        form = {"delimiter": ",", "quotechar": '"', "comments": None, "encoding": "utf-8"}
-        return np.loadtxt(path, kinds, skiprows=1, usecols=range(len(kinds)), ndmin=1, **form)  # type: ignore[call-overload]
+        return read_samples(self.folder / row["certificates"], *extra)
 
     def publish(self) -> None:
         """Write the tables, the plots and the index for the rows so far."""
-        table, plots, rows = self.report.table, self.report.plots, self.rows
-        self.commit(lambda: table(rows).files("table", rows) | plots(self))
+        self.commit(lambda: self._tables() | self.report.plots(self))
         self._published = True
+
+    def _tables(self) -> dict[str, bytes]:
+        table = self.report.table(self.rows)
+        files = table.files("table", self.rows)
+        if overview := self.report.overview:
+            files |= tables.joined([table], "details") | tables.joined(overview(self), "table")
+        return files
 
     def finish(self) -> None:
         if not self._published:  # an earlier start made every row, but its tables may be gone
@@ -97,5 +109,8 @@ class Results(RunFolder):
         super().finish()
 
     def summary(self) -> str:
+        if overview := self.report.overview:
+            texts = "\n".join(table.markdown() for table in overview(self))
+            return f"\n{texts}\nSaved in {self.folder}"
         table = (self.report.printed or self.report.table)(self.rows).markdown()
         return f"\n{self.run['data']}\n\n{table}\nSaved in {self.folder}"

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from lipsense import backends, distributed
 from lipsense.backends.regional import Grid
@@ -17,9 +17,10 @@ from lipsense.data import Dataset, load_dataset
 from lipsense.devices import choose_device
 from lipsense.errors import InputError
 from lipsense.experiment import checkpoints, knowledge
-from lipsense.experiment.evaluation import Searches, evaluate
+from lipsense.experiment.autoattack import check_autoattack
+from lipsense.experiment.evaluation import Outcome, Searches, evaluate
 from lipsense.experiment.fields import attribute_fields, set_fields
-from lipsense.experiment.folder import describe_run
+from lipsense.experiment.folder import describe_run, file_digest
 from lipsense.experiment.inputs import (
     choose_data,
     metadata_of,
@@ -36,10 +37,15 @@ from lipsense.reasoning.hierarchy import Hierarchy
 from lipsense.reporting import tables
 from lipsense.reporting.attributes import attribute_files
 from lipsense.reporting.classes import class_tables
-from lipsense.reporting.plots import radius_plots
+from lipsense.reporting.comparison import comparisons
+from lipsense.reporting.counterexamples import Counterexamples
+from lipsense.reporting.overview import overview
+from lipsense.reporting.plots import comparison_plots
 from lipsense.reporting.tables import show_budget
 from lipsense.rules import reasoner_for
+from lipsense.smoothing import DRAWS, is_storable, smooth
 from lipsense.storage import model_file
+from lipsense.storage.onnx import OnnxModule
 from lipsense.threat import Threat, checked_units
 from lipsense.training import trainer
 from lipsense.training.objective import Objective
@@ -51,10 +57,15 @@ def _table(rows: list[tables.Row]) -> tables.Table:
 
 
 def _files(results: Results) -> dict[str, bytes]:
-    return radius_plots(results) | class_tables(results) | attribute_files(results.rows)
+    plots = comparison_plots(comparisons({"": results}))
+    return plots | class_tables(results) | attribute_files(results.rows)
 
 
-_REPORT = Report(tables.KEYS, _table, _files)
+def _overview(results: Results) -> list[tables.Table]:
+    return list(map(overview, comparisons({"": results})))
+
+
+_REPORT = Report(tables.KEYS, _table, _files, overview=_overview)
 
 
 def _default_backend(norm: str, data: Dataset) -> str:
@@ -81,6 +92,26 @@ def _new_reasoner(
     return reasoner, data
 
 
+def _smoothed(given: nn.Module, settings: Settings, data: Dataset, example: Tensor) -> Classifier:
+    """The checkpoint's majority vote under `--sigma`."""
+    assert settings.sigma is not None
+    if settings.rules or settings.decision:
+        raise InputError("--sigma votes on the model's own answer, so it takes no other rules")
+    base = given.classifier(example.shape[1:]).network if isinstance(given, OnnxModule) else given
+    model = smooth(base, example, settings.sigma, draws=settings.draws or DRAWS)
+    if not isinstance(given, Classifier):
+        model.domain = data.domain
+        model.metadata = replace(model.metadata, backend=str(settings.checkpoint))
+    return model
+
+
+def _fingerprint(model: Classifier, checkpoint: Path | None) -> str:
+    if is_storable(model):
+        return model_file.fingerprint(model)
+    tensors = (t.cpu().reshape(-1).view(torch.uint8).numpy() for t in model.state_dict().values())
+    return digest(str(file_digest(checkpoint)).encode(), *tensors)
+
+
 def _checked_model(
     given: nn.Module, settings: Settings, data: Dataset, classes: Sequence[str] | None
 ) -> Classifier:
@@ -89,6 +120,8 @@ def _checked_model(
     if settings.seconds or settings.regions or settings.learn_weights:
         raise InputError("--seconds, --regions and --learn-weights do not apply to a --checkpoint")
     example = data.test[data.test.spread_sample(32)].x
+    if settings.sigma:
+        given = _smoothed(given, settings, data, example)
     model = checkpoints.prepare(given, settings, example, data.domain, classes, data.layout)
     model.metadata = checkpoints.metadata_to_save(model, settings, data)
     return model
@@ -114,6 +147,10 @@ class Experiment:
     def __init__(self, settings: Settings, data: Dataset | None = None, tests: bool = True) -> None:
         if settings.epochs and settings.seconds:
             raise InputError("give --epochs or --seconds, not both")
+        if (settings.draws and not settings.sigma) or (settings.sigma and not settings.checkpoint):
+            raise InputError("--sigma smooths a trained model, and --draws goes with --sigma")
+        if settings.sigma:
+            settings = replace(settings, norm=settings.norm or "l2")
         self.device, given = choose_device(settings.device), checkpoints.read_checkpoint(settings)
         metadata = metadata_of(given)
         settings = with_budget(settings, metadata)
@@ -150,15 +187,19 @@ class Experiment:
         for name in self.settings.backend:
             self._check(name)
 
-    def run(self) -> Results:
-        with self.open(_REPORT) as results:
+    def run(self, out: Path | None = None) -> Results:
+        with self.open(_REPORT, out) as results:
             for fields, eps, model in self.models(results):
                 self._evaluate(model, eps, fields, results)
                 results.publish()
         return results
 
-    def open(self, report: Report) -> Results:
-        """The output folder, which a `with` statement locks."""
+    def open(self, report: Report, out: Path | None = None) -> Results:
+        """The output folder, which a `with` statement locks. `out` overrides the settings."""
+        return Results(out or self.settings.out, self.describe(), report)
+
+    def describe(self) -> dict[str, Any]:
+        """The `run` part of the folder's index."""
         rules = self.reasoner.kb.text if self.reasoner else None
         columns = self.data.layout.as_dict()
         columns.pop("training_samples", None)
@@ -168,13 +209,13 @@ class Experiment:
             parts = (each.tobytes() for each in labels if each is not None)
             inputs["attribute labels"] = [self.data.attributes, digest(*parts)]
         if self.loaded:
-            inputs["checkpoint"] = model_file.fingerprint(self.loaded)
+            inputs["checkpoint"] = _fingerprint(self.loaded, self.settings.checkpoint)
         elif distributed.size() > 1:  # it decides how batches are split, and so the weights
             inputs["number of processes"] = distributed.size()
         run = describe_run(self.settings, self.data, rules, self.device, **inputs)
         if any(other != run["inputs"] for other in distributed.gather(lambda: run["inputs"])):
             raise InputError("the processes differ in their data, rules, model or release")
-        return Results(self.settings.out, run, report)
+        return run
 
     def pending(self, results: Results) -> Iterator[tuple[str, float, int]]:
         """Each backend, budget and seed that has no rows yet."""
@@ -190,11 +231,12 @@ class Experiment:
         for name, eps, seed in self.pending(results):
             stem = "model" if alone else file_stem("model", name, eps, seed)
             make = functools.partial(self.train, name, eps, seed, results.resume_store / stem)
-            model = results.model(stem, make, self.device)
+            unsaved = None if self.loaded is None or is_storable(self.loaded) else self.loaded
+            model = unsaved or results.model(stem, make, self.device)
             fields = {
                 "backend": name,
                 "seed": seed,
-                "model": f"{stem}.safetensors",
+                "model": None if unsaved else f"{stem}.safetensors",
                 "unit": self.data.layout.unit,
                 "train_seconds": model.metadata.train_seconds,
                 "epochs": model.metadata.epochs,
@@ -231,10 +273,34 @@ class Experiment:
                 resume_store=store,
                 searches=self._searches,
                 families=hierarchy.families,
+                attack=self.settings.attack,
             )
+            stem = file_stem(fields["backend"], "rules" if variant.reasoner else "plain", eps, seed)
+            saved = self._save_counterexamples(found[0], f"counterexamples/{stem}", results)
             for outcome in found:
                 shares, columns = set_fields(outcome, hierarchy)
+                shares["average_radius"] = (
+                    (outcome.certificate.radius * outcome.clean).mean().item()
+                )
+                shares |= {"attack": self.settings.attack, "counterexamples": saved}
                 results.add(fields | shares, outcome, self.index, self.test.y, **names, **columns)
+
+    def _save_counterexamples(self, outcome: Outcome, stem: str, results: Results) -> str | None:
+        """The name of their file, or None if the attack found none."""
+        assert outcome.has_example is not None
+        if not len(rows := outcome.has_example.nonzero()[:, 0].cpu()):
+            return None
+        samples, data = self.test[rows], self.data
+        parts = self.index[rows], samples.x, outcome.examples, samples.y, outcome.example_classes
+        found = Counterexamples(*(part.cpu().numpy() for part in parts))  # type: ignore[union-attr]
+
+        def write() -> None:
+            about = data.classes, self.threat.domain, data.layout.features, data.units
+            results.write(f"{stem}.npz", found.as_npz())
+            results.write(f"{stem}.png", found.as_png(*about))
+
+        distributed.lead(write)
+        return f"{stem}.npz"
 
     def _certifiers(self, model: Classifier) -> Sequence[str]:
         return self.settings.certifier or [default_certifier(model, self.settings.norm)]
@@ -265,6 +331,8 @@ class Experiment:
             model = self.loaded or trainer.assemble(*self._untrained(name, self.settings.eps[0]), 2)
             if (found := model(example).shape[1]) != len(self.data.classes):
                 raise InputError(f"it has {found} classes, and the data {len(self.data.classes)}")
+            if self.settings.attack == "autoattack":
+                check_autoattack(model, example, self.threat)
             for certifier in self._certifiers(model):
                 certify(model, example, self.threat, certifier=certifier, search=False)
         except InputError as error:

@@ -47,6 +47,9 @@ class Settings(Options):
     norm: str = ""
     eps: Sequence[float] = ()
     reasoning: Sequence[str] = ()
+    attack: str = "pgd"
+    sigma: float | None = None
+    draws: int | None = None
     seconds: float | None = None
     regions: tuple[int, ...] | None = None
     decision: str | None = None

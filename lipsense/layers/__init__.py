@@ -17,7 +17,7 @@ from lipsense.layers.muon import StiefelMuon
 from lipsense.layers.pooling import Centering2d, L2Pool2d, ScaledGlobalAvgPool2d
 from lipsense.layers.rectifiers import Abs, ConcatReLU
 from lipsense.layers.regions import Regions
-from lipsense.layers.smoothed import Smoothed
+from lipsense.layers.smoothed import MajorityVote, Smoothed
 from lipsense.layers.stiefel import (
     HalfAbs,
     RollChannels,
@@ -39,6 +39,7 @@ __all__ = [
     "HalfAbs",
     "L2Pool2d",
     "LinfDistance",
+    "MajorityVote",
     "MaxMin",
     "OrthogonalConv2d",
     "OrthogonalLinear",

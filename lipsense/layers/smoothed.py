@@ -1,9 +1,10 @@
-"""Randomised smoothing of binary sensors."""
+"""Randomised smoothing: of binary sensors, and of a classifier's answer."""
 
 import collections
 import hashlib
 import math
 from collections.abc import Callable
+from typing import Self
 
 import torch
 from torch import Tensor, nn
@@ -11,8 +12,9 @@ from torch import Tensor, nn
 from lipsense.errors import InputError
 
 LOGIT_LIMIT = 6.0
+MAX_DRAWS = 10**7
 Settled = Callable[[Tensor, Tensor, Tensor], Tensor]  # logits, lower, upper -> Boolean [batch]
-_CHUNK, _SOFT_DRAWS = 500, 4
+_CHUNK, _CHUNK_VALUES, _SOFT_DRAWS = 500, 1 << 22, 4
 _GROWTH = 4  # each round of a vote draws this many times more than the one before
 
 
@@ -85,10 +87,21 @@ class Smoothed(nn.Module):
         yes, no = (least_probability(hits, draws, risk) for hits in (counts, draws - counts))
         return torch.special.ndtri(yes), -torch.special.ndtri(no)
 
+    def certificate_risk(self, outputs: int) -> float:
+        """The chance of being wrong that each of a certificate's bounds may take."""
+        return (1 - self.confidence) / (2 * outputs)
+
+    def certificate_bounds(self, counts: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
+        """Bounds on the unclipped z, from `samples` draws on which `logits` do not depend."""
+        return self.confidence_bounds(counts, self.samples)
+
     def surrogate(self, x: Tensor) -> Tensor:
         """A differentiable stand-in for attacks: soft votes on a few fresh draws."""
-        noisy = self._cast(x) + self.sigma * torch.randn(_SOFT_DRAWS, *x.shape, device=x.device)
-        return self.base(noisy.flatten(0, 1)).unflatten(0, (_SOFT_DRAWS, -1)).mean(0)
+        return self._soft_votes(x).mean(0)
+
+    def _soft_votes(self, x: Tensor) -> Tensor:
+        noisy = self._cast(x + self.sigma * torch.randn(_SOFT_DRAWS, *x.shape, device=x.device))
+        return self.base(noisy.flatten(0, 1)).unflatten(0, (_SOFT_DRAWS, -1))
 
     @torch.no_grad()
     def count(self, x: Tensor, draws: int, purpose: str) -> Tensor:
@@ -111,13 +124,85 @@ class Smoothed(nn.Module):
         return torch.stack(counts).double()
 
     def _fired(self, sample: Tensor, draws: int, generator: torch.Generator) -> Tensor:
-        counts = []
-        for start in range(0, draws, _CHUNK):
-            shape = min(_CHUNK, draws - start), *sample.shape
+        counts, size = [], max(1, min(_CHUNK, _CHUNK_VALUES // sample.numel()))
+        for start in range(0, draws, size):
+            shape = min(size, draws - start), *sample.shape
             noise = torch.randn(shape, generator=generator, device=sample.device)
             # Rounding before the noise is added would make the smoothed function jump.
-            counts.append((self.base(self._cast(sample.add(noise, alpha=self.sigma))) > 0).sum(0))
+            outputs = self.base(self._cast(sample.add(noise, alpha=self.sigma)))
+            counts.append(self._fires(outputs).sum(0))
         return torch.stack(counts).sum(0)
+
+    def _fires(self, outputs: Tensor) -> Tensor:
+        return outputs > 0
 
     def _cast(self, x: Tensor) -> Tensor:
         return x.to(next(self.base.parameters(), x).dtype)
+
+
+class MajorityVote(Smoothed):
+    """Cohen et al.'s smoothing: z = Phi^-1(P(base(x + noise) is largest at that class)).
+
+    A certificate bounds the answer's probability p from below, and every other's by 1 - p. Its l2
+    radius is then sigma * Phi^-1(p).
+    """
+
+    def certificate_risk(self, outputs: int) -> float:
+        return 1 - self.confidence
+
+    def certificate_bounds(self, counts: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
+        answer = logits.nan_to_num().argmax(1, keepdim=True)
+        risk = self.certificate_risk(counts.shape[1])
+        least = torch.special.ndtri(least_probability(counts.gather(1, answer), self.samples, risk))
+        lower = torch.full_like(counts, -torch.inf).scatter(1, answer, least)
+        return lower, (-least).expand_as(counts).scatter(1, answer, torch.inf)
+
+    def surrogate(self, x: Tensor) -> Tensor:
+        """The log of the mean softmax, as in Salman et al.'s SmoothAdv."""
+        return self._soft_votes(x).log_softmax(2).logsumexp(0)
+
+    @torch.no_grad()
+    def check_base(self, x: Tensor) -> None:
+        """Draws count as independent, so a sample's scores must not depend on its batch."""
+        noise = torch.randn(6, *x.shape[1:], generator=torch.Generator().manual_seed(0)).to(x)
+        noise[2:] = 10 * noise[2:] + 3
+        batch = self._cast(x[:1] + self.sigma * noise)
+        try:
+            with torch.autocast(x.device.type, enabled=False):
+                scores, pair = self.base(batch.clone()), self.base(batch[:2].clone())
+        except torch.OutOfMemoryError:
+            raise
+        except (RuntimeError, ValueError, IndexError, TypeError) as error:
+            cause = str(error).partition("\n")[0]
+            raise InputError(f"the model cannot take {list(batch.shape)}: {cause}") from None
+        if not isinstance(scores, Tensor) or scores.ndim != 2 or len(scores) != len(batch):
+            raise InputError("a majority vote needs one tensor of scores, [batch, classes]")
+        if scores.shape[1] < 2 or not scores.is_floating_point():
+            raise InputError("a majority vote needs a score for each of at least two classes")
+        finite = pair.nan_to_num(0, 0, 0).abs().max()
+        tolerance = max(1e-2, 8 * torch.finfo(scores.dtype).eps) * finite.item()
+        if len(pair) != 2 or not scores[:2].allclose(pair, 0, tolerance, equal_nan=True):
+            raise InputError(
+                "a sample's scores depend on the rest of its batch or on chance, even in eval mode"
+            )
+
+    def _fires(self, outputs: Tensor) -> Tensor:
+        """A tie goes to the first class, as in `argmax`. Scores with a NaN cast no vote."""
+        votes = nn.functional.one_hot(outputs.argmax(1), outputs.shape[1]).bool()
+        return votes & ~outputs.isnan().any(1, keepdim=True)
+
+
+class Untraced(nn.Module):
+    """A user's module that a `MajorityVote` runs as it is. It stays in eval mode."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module = module.eval()
+
+    def train(self, mode: bool = True) -> Self:
+        return self
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not len(x):  # few modules take an empty batch
+            return self.module(x.new_zeros(2, *x.shape[1:]))[:0]
+        return self.module(x)

@@ -1,12 +1,12 @@
 """Draws a figure of panels from rows that each describe one point."""
 
 import io
-import itertools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from lipsense.reporting.styles import bar_style, line_style
 from lipsense.reporting.tables import Row, grouped
 
 if TYPE_CHECKING:
@@ -26,6 +26,7 @@ def as_files(figure: "Figure", stem: str, legend_columns: int) -> dict[str, byte
         loc="outside lower center",
         ncols=legend_columns,
         frameon=False,
+        handlelength=3,
         fontsize="small",
     )
     for text in legend.get_texts():
@@ -45,16 +46,16 @@ def points(
     return [head | {"x": x, "y": float(y)} for x, y in zip(xs, ys, strict=True)]
 
 
-def _draw_panel(axes: Any, rows: list[Row], styles: dict[str, dict[str, Any]]) -> None:
+def _draw_panel(axes: Any, rows: list[Row], names: list[str]) -> None:
     groups, places = grouped(rows, ["series"]), list(dict.fromkeys(row["x"] for row in rows))
     for index, group in enumerate(groups):
         label, seeds = group[0]["series"], grouped(group, ["x"])
         xs, ys = [s[0]["x"] for s in seeds], [np.mean([row["y"] for row in s]) for s in seeds]
-        style = styles[label]
+        style = line_style(names.index(label))
         if isinstance(xs[0], str):
             width = 0.8 / len(groups)
             left = [places.index(x) - 0.4 + width * index for x in xs]
-            axes.bar(left, ys, width, align="edge", label=label, color=style["color"])
+            axes.bar(left, ys, width, align="edge", label=label, **bar_style(names.index(label)))
             axes.set_xticks(range(len(places)), places, fontsize="small", parse_math=False)
         elif group[0].get("steps"):
             axes.step(xs, ys, where="pre", label=label, linewidth=1.3, **style | {"marker": ""})
@@ -76,20 +77,14 @@ def draw(rows: Sequence[Row], title: str, stem: str) -> dict[str, bytes]:
 
     A row with `steps` holds from the x before it up to its own. Rows with `dots` are not joined.
     """
-    from matplotlib import colormaps
     from matplotlib.figure import Figure
 
     panels = grouped(rows, ["panel"])
     columns = 2 if len(panels) == 4 else min(_COLUMNS, len(panels))
     lines = -(-len(panels) // columns)
     names = list(dict.fromkeys(row["series"] for row in rows))
-    looks = zip(itertools.cycle("osD^v<>"), itertools.cycle(["-", "--", ":"]))
-    styles = {
-        name: {"color": colormaps["tab10"](index % 10), "marker": marker, "linestyle": dashes}
-        for index, (name, (marker, dashes)) in enumerate(zip(names, looks, strict=False))
-    }
     figure = Figure(figsize=(max(6, 4 * columns), 3.1 * lines + 1.1), layout="constrained")
     for index, panel in enumerate(panels):
-        _draw_panel(figure.add_subplot(lines, columns, index + 1), panel, styles)
+        _draw_panel(figure.add_subplot(lines, columns, index + 1), panel, names)
     figure.suptitle(title, fontsize="medium", parse_math=False)
     return as_files(figure, stem, columns + 1)

@@ -2,18 +2,23 @@
 
 import csv
 import io
+import itertools
 import re
 import statistics
+import textwrap
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from tabulate import tabulate
+from tabulate import LATEX_ESCAPE_RULES, tabulate
 
 Row = dict[str, Any]
 FLAGS = ("clean", "attacked", "certified")
 KEYS = ("backend", "certifier", "reasoning", "norm", "eps")
 UNITS = {None: "", "std": " std", "budgets": " budgets"}
+UNIT_NAMES = {None: "", "std": ", in standard deviations", "budgets": ", in budgets"}
+_MARKDOWN = re.compile(r"([\\`*_\[\]<>|&~$!])")
+_NORMS = {"linf radius": r"$\ell_\infty$ radius", "l2 radius": r"$\ell_2$ radius"}
 # A spreadsheet would run text that starts like a formula, unless all of it is a number.
 _FORMULA = re.compile(r"(?![+-](\d+\.?\d*|\.\d+)([eE][+-]?\d+)?\Z)\s*[=+@-]")
 _MEASURES = {  # field: heading, factor, decimals
@@ -40,33 +45,82 @@ def show_budget(eps: float) -> str:
     return min(decimal, f"{steps}/255", key=len) if steps / 255 == eps else decimal
 
 
+def _escaped(text: str) -> str:
+    return "".join(LATEX_ESCAPE_RULES.get(character, character) for character in text)
+
+
+def _wrapped(text: str) -> str:
+    return textwrap.fill(text, 100, break_long_words=False, break_on_hyphens=False)
+
+
 @dataclass(frozen=True)
 class Table:
-    """Lines of text by heading. The first `words` columns are aligned left."""
+    """Lines of text by heading. The first `words` columns are aligned left.
+
+    `notes` follow the table. In LaTeX, headings that differ only in one of the `radii` at their end
+    stand under one heading.
+    """
 
     lines: list[dict[str, str]]
     words: int
+    notes: str = ""
+    radii: tuple[str, ...] = ()
 
     def markdown(self) -> str:
-        return self._render("pipe", r"([\\`*_\[\]<>|&~$!])")
+        notes = _MARKDOWN.sub(r"\\\1", _wrapped(self.notes))
+        return self._render("pipe", _MARKDOWN) + (notes and f"\n{notes}\n")
 
     def latex(self) -> str:
-        text = self._render("latex_booktabs", None).replace("±", r"$\pm$")
+        text = self._render("latex_booktabs", None)
+        if self.radii:
+            begin, rule, _, rest = text.split("\n", 3)
+            # The spread is set small, which lets several radii fit a page.
+            rest = re.sub(r" ± ([\d.]+)(?= +(&|\\\\))", r"{\\scriptsize$\\,\\pm$\1}", rest)
+            text = "\n".join([begin, rule, self._two_headings(), rest])
+        if notes := _escaped(self.notes):
+            for plain, symbol in _NORMS.items():
+                notes = notes.replace(plain, symbol)
+            text += f"\\par\\smallskip\n{{\\footnotesize\n{_wrapped(notes)}\\par}}\n"
         # After a line break, a bracket or a star would be read as its argument.
-        return re.sub(r"(?m)^ (?=[\[*])", " {}", text).replace("|", r"\textbar{}")
+        text = re.sub(r"(?m)^ (?=[\[*])", " {}", text)
+        return text.replace("±", r"$\pm$").replace("|", r"\textbar{}")
 
     def files(self, stem: str, rows: Sequence[Row]) -> dict[str, bytes]:
         """The CSV file holds `rows`, with every digit."""
         texts = {"md": self.markdown(), "tex": self.latex(), "csv": rows_as_csv(rows)}
         return {f"{stem}.{suffix}": text.encode() for suffix, text in texts.items()}
 
-    def _render(self, style: str, special: str | None) -> str:
-        headings = list(dict.fromkeys(heading for line in self.lines for heading in line))
+    @property
+    def _headings(self) -> list[str]:
+        return list(dict.fromkeys(heading for line in self.lines for heading in line))
+
+    def _two_headings(self) -> str:
+        parts = (_escaped(heading).rpartition(" ") for heading in self._headings)
+        pairs = [(a, c) if c in self.radii else ("", a + b + c) for a, b, c in parts]
+        upper, rules, first = [], "", 1
+        for name, group in itertools.groupby(name for name, _ in pairs):
+            span = len(list(group))
+            upper += [f"\\multicolumn{{{span}}}{{c}}{{{name}}}"] if name else [""] * span
+            rules += f"\\cmidrule(lr){{{first}-{first + span - 1}}}" if name else ""
+            first += span
+        lower = " & ".join(heading for _, heading in pairs)
+        return f" {' & '.join(upper)} \\\\\n{rules}\n {lower} \\\\"
+
+    def _render(self, style: str, special: re.Pattern[str] | None) -> str:
+        headings = self._headings
         cells = [[" ".join(line.get(h, "-").split()) for h in headings] for line in self.lines]
         if special:
             cells = [[re.sub(special, r"\\\1", cell) for cell in line] for line in cells]
         alignment = ["left"] * self.words + ["right"] * (len(headings) - self.words)
         return tabulate(cells, headings, style, disable_numparse=True, colalign=alignment) + "\n"
+
+
+def joined(tables: Sequence[Table], stem: str) -> dict[str, bytes]:
+    """Tables one after another, as a Markdown and a LaTeX file."""
+    return {
+        f"{stem}.md": "\n".join(table.markdown() for table in tables).encode(),
+        f"{stem}.tex": "\n\\bigskip\n".join(table.latex() for table in tables).encode(),
+    }
 
 
 def grouped(rows: Iterable[Row], keys: Sequence[str]) -> list[list[Row]]:
@@ -129,4 +183,5 @@ def rows_as_csv(rows: Sequence[Row]) -> str:
         }
         for row in rows
     ]
-    return as_csv(list(flat[0]), (list(row.values()) for row in flat))
+    fields = list(dict.fromkeys(field for row in flat for field in row))
+    return as_csv(fields, ([row.get(field) for field in fields] for row in flat))

@@ -11,6 +11,7 @@ from torch import nn
 from lipsense.errors import InputError
 from lipsense.io.container import Header, Tensors, as_python, read, within, write
 from lipsense.io.files import digest
+from lipsense.layers.smoothed import Untraced
 from lipsense.model import Classifier, as_classifier
 from lipsense.network.precision import OWN, Precision
 from lipsense.network.registry import TYPES, settings_of, type_of
@@ -29,6 +30,8 @@ def _describe_layer(layer: nn.Module) -> Any:
     """A sequence of layers is a list."""
     if isinstance(layer, nn.Sequential):
         return list(map(_describe_layer, layer))
+    if isinstance(layer, Untraced):
+        raise InputError("a model file holds only known layers, and the smoothed module has others")
     parts = {name: _describe_layer(getattr(layer, name)) for name in type_of(layer).branches}
     return {"type": type(layer).__name__, **settings_of(layer), **parts}
 
