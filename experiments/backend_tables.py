@@ -28,14 +28,12 @@ def main() -> None:
 
     from lipsense.data import load_dataset
     from lipsense.experiment import runner
-    from lipsense.io.files import write_atomically
-    from lipsense.reporting import tables
+    from lipsense.experiment.reports import write_report
 
-    report = []
+    folders = []
     for dataset, budgets in ("mnist", [0.1, 0.25]), (options.cifar, [2 / 255, 8 / 255]):
         data = load_dataset(dataset, options.data_dir)
-        rows: dict[str, list[tables.Row]] = {"linf": [], "l2": []}
-        for norm, name in itertools.product(rows, BACKENDS):
+        for norm, name in itertools.product(("linf", "l2"), BACKENDS):
             settings = Settings(
                 norm=norm,
                 dataset=dataset,
@@ -46,13 +44,8 @@ def main() -> None:
                 limit=max(1, options.limit // 5) if name in SLOW else options.limit,
                 out=options.out / data.name / norm / name,
             )
-            rows[norm] += runner.Experiment(settings, data).run().rows
-        for norm, found in rows.items():
-            table = tables.accuracies(sorted(found, key=lambda row: row["eps"]))
-            report.append(f"### {data.name}, {norm}\n\n{table.markdown()}")
-            write_atomically(options.out / f"{data.name}-{norm}.tex", table.latex().encode())
-    write_atomically(options.out / "tables.md", "\n".join(report).encode())
-    print("\n".join(report))
+            folders.append(runner.Experiment(settings, data).run().folder)
+    print(write_report(folders, options.out / "report"))
 
 
 if __name__ == "__main__":

@@ -125,7 +125,7 @@ def test_predict_and_the_report_agree_with_python(stored, capsys):
     assert set(found.statement) & set(MEMBERS)
 
     cli.main(["certify", "m", "d.npz", "--eps", "0.4", "--reasoning", "exact", "--out", "out"])
-    assert "family certified %" in capsys.readouterr().out
+    assert "family certified 0.4" in capsys.readouterr().out
     (row,) = json.loads(Path("out/results.json").read_text())["rows"]
     families = [{0, 1}, {0, 1}, {0, 1, 2}, {3, 4}, {3, 4}]
     sets = [set(each.nonzero()[:, 0].tolist()) for each in found.possible]

@@ -83,17 +83,20 @@ def read_run(folder: Path) -> FinishedRun:
     return finished
 
 
+def _runs_of(report: Path) -> list[Path]:
+    try:
+        return [(report / name).resolve() for name in _read_json(report / REPORT)["runs"]]
+    except _DAMAGED:
+        raise InputError(f"{report / REPORT} is not a report that this release can read") from None
+
+
 def _folders(path: Path) -> Iterator[Path]:
     """The run at this path, or the runs of the report there."""
     folder = path.parent if path.name in (INDEX, REPORT) else path
     if (folder / INDEX).is_file():
         yield folder
     elif (folder / REPORT).is_file():
-        try:
-            found = [(folder / name).resolve() for name in _read_json(folder / REPORT)["runs"]]
-        except _DAMAGED as error:
-            raise InputError(f"cannot read {folder / REPORT}: {error}") from None
-        yield from found
+        yield from _runs_of(folder)
     else:
         raise InputError(f"{path} is not the output folder of a run: it has no {INDEX}")
 
@@ -108,8 +111,11 @@ def _named(folders: Sequence[Path]) -> dict[str, Path]:
 
 
 def _check_out(out: Path) -> None:
-    if (out / INDEX).exists() or (holds_outputs(out) and not (out / REPORT).exists()):
-        raise InputError(f"{out} holds a run's files; choose another --out")
+    """A report may replace an earlier report, and nothing else."""
+    if (out / REPORT).exists() and not (out / INDEX).exists():
+        _runs_of(out)
+    elif (out / INDEX).exists() or holds_outputs(out):
+        raise InputError(f"{out} holds other tables, plots or models; choose another --out")
 
 
 def write_report(runs: Sequence[str | Path], out: Path | None = None) -> str:

@@ -133,8 +133,7 @@ def _told_apart(rows: list[Row]) -> list[Row]:
 
 def _accuracies(result: Result, budgets: Sequence[float]) -> list[Any]:
     fields = "clean", "attacked", "family_clean", "family_certified"
-    at_each = ([result.certified(e), *(result.measured(f, e) for f in fields)] for e in budgets)
-    return list(at_each)
+    return [[result.certified(e), *(result.measured(f, e) for f in fields)] for e in budgets]
 
 
 def _comparison(rows: list[Row]) -> Comparison:
@@ -166,9 +165,9 @@ def _shortened(name: str) -> str:
     return name if len(name) <= _LONGEST_NAME else f"{name[: half - 1]}…{name[-half:]}"
 
 
-def labels(comparison: Comparison) -> list[str]:
+def labels(results: Sequence[Result]) -> list[str]:
     """For a legend: each result's model, and only what else tells it from the others."""
-    results, found = comparison.results, []
+    found = []
     names = {result.name: _shortened(result.name) for result in results}
     if len(set(names.values())) < len(names):
         names = {name: name for name in names}

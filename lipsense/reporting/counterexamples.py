@@ -11,7 +11,7 @@ from einops import rearrange
 from lipsense.reporting.styles import COLOURS
 
 FORMAT = 1
-_PICTURES, _CHARTS, _FEATURES = 8, 3, 8  # how many of each are drawn
+_PICTURES, _CHARTS, _FEATURES = 6, 3, 8  # how many of each are drawn
 
 
 @dataclass(frozen=True)
@@ -49,19 +49,17 @@ class Counterexamples:
         ]
         before, after = self.original[rows].astype(float), self.x[rows].astype(float)
         if self.x.ndim == 4:
-            figure = Figure(figsize=(4.2, 1.25 * len(rows) + 0.4))
+            figure = Figure(figsize=(4.2, 1.6 * len(rows) + 0.35))
             _pictures(figure.add_axes((0.02, 0.01, 0.96, 0.98)), before, after, titles, domain)
+        elif self.x.ndim == 2:
+            height = 0.2 * len(rows) * (min(_FEATURES, before.shape[1]) + 2) + 0.6
+            figure = Figure(figsize=(6.4, height))
+            axes = figure.add_axes((0.55, 0.55 / height, 0.4, 1 - 0.6 / height))
+            _changes(axes, before, after, titles, features, units)
         else:
-            figure = Figure(figsize=(6.4, 2.4 * len(rows)))
-            places = {"left": 0.45 if self.x.ndim == 2 else 0.1, "right": 0.96, "hspace": 0.65}
-            places |= {"top": 1 - 0.13 / len(rows), "bottom": 0.2 / len(rows)}
-            grid = figure.subplots(len(rows), squeeze=False, gridspec_kw=places)[:, 0]
-            for axes, old, new, title in zip(grid, before, after, titles, strict=True):
-                axes.set_title(title, fontsize="medium", parse_math=False)
-                if old.ndim == 1:
-                    _changes(axes, old, new, features, units)
-                else:
-                    _signals(axes, old.ravel(), new.ravel())
+            figure = Figure(figsize=(6.4, 2.2 * len(rows)), layout="constrained")
+            for place, signals in enumerate(zip(before, after, titles, strict=True), 1):
+                _signals(figure.add_subplot(len(rows), 1, place), *signals)
         figure.savefig(file := io.BytesIO(), format="png", dpi=120)
         return file.getvalue()
 
@@ -93,34 +91,42 @@ def _pictures(
             left = 1.1 * column
             axes.imshow(tile, extent=(left, left + 1, top + 1, top), interpolation="nearest")
     for column, heading in enumerate(["original", "counter-example", "change, magnified"]):
-        axes.text(1.1 * column + 0.5, -0.08, heading, ha="center", fontsize="small", weight="bold")
+        axes.text(1.1 * column + 0.5, -0.08, heading, ha="center", fontsize="small")
     axes.set_axis_off()
 
 
 def _changes(
     axes: Any,
-    old: np.ndarray,
-    new: np.ndarray,
+    before: np.ndarray,
+    after: np.ndarray,
+    titles: Sequence[str],
     features: Sequence[str] | None,
     units: Sequence[float] | None,
 ) -> None:
-    """The features that moved furthest, with both of their values."""
-    scales = np.ones_like(old) if units is None else np.array(units, float)
-    change = (new - old) / np.where(scales > 0, scales, 1)
-    order = [i for i in np.argsort(-np.abs(change), kind="stable")[:_FEATURES] if change[i]]
-    names = features if features and len(features) == len(old) else None
-    lines = [
-        f"{_short(names[i], 20) if names else f'feature {i}'}: {old[i]:.6g} → {new[i]:.6g}"
-        for i in order
-    ]
-    axes.barh(range(len(order)), change[order], color=COLOURS[0])
-    axes.set_yticks(range(len(order)), lines, fontsize="small", parse_math=False)
-    axes.invert_yaxis()
-    axes.set_xlabel("change" if units is None else "change, in each feature's unit")
+    """For each vector, the features that moved furthest, with both of their values."""
+    size, line = before.shape[1], 0
+    scales = np.ones(size) if units is None else np.array(units, float)
+    names = features if features and len(features) == size else None
+    form = {"transform": axes.get_yaxis_transform(), "va": "center", "parse_math": False}
+    for old, new, title in zip(before, after, titles, strict=True):
+        change = (new - old) / np.where(scales > 0, scales, 1)
+        order = [i for i in np.argsort(-np.abs(change), kind="stable") if change[i]]
+        more = f" ({_FEATURES} of {len(order)} changes)" * (len(order) > _FEATURES)
+        axes.text(-1.33, line, title + more, fontsize="small", weight="bold", **form)
+        places = line + 1 + np.arange(len(order := order[:_FEATURES]))
+        axes.barh(places, change[order], color=COLOURS[0])
+        for place, i in zip(places, order, strict=True):
+            name = _short(names[i], 20) if names else f"feature {i}"
+            text = f"{name}: {old[i]:.6g} → {new[i]:.6g}"
+            axes.text(-0.02, place, text, ha="right", fontsize="small", **form)
+        line += len(order) + 2
+    label = "change" if units is None else "change, in each feature's unit"
+    axes.set(xlabel=label, yticks=[], ylim=(line - 1, -1), frame_on=False)
 
 
-def _signals(axes: Any, old: np.ndarray, new: np.ndarray) -> None:
-    axes.plot(old, color=COLOURS[0], linewidth=1, label="original")
-    axes.plot(new, "--", color=COLOURS[1], linewidth=1, label="counter-example")
+def _signals(axes: Any, old: np.ndarray, new: np.ndarray, title: str) -> None:
+    axes.plot(old.ravel(), color=COLOURS[0], linewidth=1, label="original")
+    axes.plot(new.ravel(), "--", color=COLOURS[1], linewidth=1, label="counter-example")
+    axes.set_title(title, fontsize="medium", parse_math=False)
     axes.set_xlabel("position, one channel after another")
     axes.legend(loc="upper right", fontsize="small")

@@ -66,7 +66,8 @@ def _described(comparison: Comparison, result: Result) -> dict[str, str]:
     """The model, and whatever else differs between the rows."""
     trained_at = "-" if result.trained_at is None else show_budget(result.trained_at)
     cells = {"model": result.name}
-    if len({other.trained_at for other in comparison.results} - {None}) > 1:
+    models = {(other.name, other.trained_at) for other in comparison.results}
+    if len({eps for _, eps in models} - {None}) > 1 or len(dict(models)) < len(models):
         cells["trained at"] = trained_at
     if comparison.varies("certifier"):
         cells["certifier"] = result.certifier

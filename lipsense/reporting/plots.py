@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lipsense.reporting.comparison import UNBOUNDED, Comparison, labels
+from lipsense.reporting.comparison import UNBOUNDED, Comparison, Result, labels
 from lipsense.reporting.panels import as_files
 from lipsense.reporting.styles import line_style
 from lipsense.reporting.tables import KEYS, UNIT_NAMES, Row, RunResults, grouped, show_budget
 
 _SYMBOLS = {"linf": r"$\ell_\infty$", "l2": r"$\ell_2$"}
-_LEGEND_CHARACTERS = 12  # that fit in an inch
+_LEGEND_CHARACTERS = 14  # that fit in an inch
 
 
 @dataclass(frozen=True)
@@ -74,11 +74,14 @@ def _draw(panels: Sequence[_Panel]) -> dict[str, bytes]:
 
 
 def comparison_plots(comparisons: Sequence[Comparison]) -> dict[str, bytes]:
-    """A panel for each comparison, with a curve for each row of its table."""
+    """A panel for each comparison. Of several models, each shows only its tightest reasoning."""
     panels = []
     for each in comparisons:
-        curves = []
-        for result, label in zip(each.results, labels(each), strict=True):
+        curves, tightest = [], dict[object, Result]()
+        for result in each.results:
+            tightest.setdefault((result.name, result.trained_at, result.certifier), result)
+        shown = list(tightest.values()) if len(tightest) > 1 else each.results
+        for result, label in zip(shown, labels(shown), strict=True):
             dots = {r["eps"]: float(np.mean(result.certified(r["eps"]))) for r in result.rows}
             radii = np.concatenate(result.radii()) if result.has_radii else None
             curves.append(_Curve(label, radii, dots))

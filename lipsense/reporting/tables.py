@@ -76,7 +76,8 @@ class Table:
             begin, rule, _, rest = text.split("\n", 3)
             # The spread is set small, which lets several radii fit a page.
             rest = re.sub(r" ± ([\d.]+)(?= +(&|\\\\))", r"{\\scriptsize$\\,\\pm$\1}", rest)
-            text = "\n".join([begin, rule, self._two_headings(), rest])
+            lines = r"{\small\setlength{\tabcolsep}{3pt}%", begin, rule, self._two_headings(), rest
+            text = "\n".join(lines).rstrip() + "}\n"
         if notes := _escaped(self.notes):
             for plain, symbol in _NORMS.items():
                 notes = notes.replace(plain, symbol)

@@ -257,7 +257,7 @@ def test_help_never_waits_for_torch():
                 cli.main([command, "--help"])
         assert not {"torch", "numpy"} & set(sys.modules)
     """
-    assert subprocess.check_output([sys.executable, "-c", code], text=True).count("usage:") == 6
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).count("usage:") == 7
 
 
 def test_the_training_table_cannot_come_back_in_disguise(tmp_path, capsys):

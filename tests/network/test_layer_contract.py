@@ -89,6 +89,7 @@ TABLE = [  # the shape of a sample, and a layer that takes it
     (IMAGE, lambda: layers.Concat([chain(), chain(conv(1), nn.Tanh()), chain()], 2)),
     (VECTOR, lambda: layers.Regions([[(0, 5)], [(3, 12)]], [nn.Linear(5, 2), nn.Linear(9, 1)])),
     (VECTOR, lambda: layers.Smoothed(nn.Linear(12, 2), 0.5, votes=20, samples=50)),
+    (VECTOR, lambda: layers.MajorityVote(nn.Linear(12, 3), 0.5, votes=20, samples=50)),
     # Layers that are rewritten as the ones above.
     (IMAGE, lambda: layers.AOLConv2d(4, 4)),
     (IMAGE, lambda: layers.OrthogonalConv2d(4, 6, 2)),
