@@ -134,14 +134,16 @@ def _with_sets(
         yield replace(outcome, possible=possible, family=torch.stack(flags, 1))
 
 
-def _examples(model: Classifier, x: Tensor, points: Tensor, most: int, seed: int) -> dict[str, Any]:
-    """`Outcome`'s fields for the first `most` points that the attacks moved away from x."""
-    moved = (points != x).flatten(1).any(1)
-    moved &= moved.cumsum(0) <= most
+def _with_examples(
+    outcome: Outcome, model: Classifier, points: Tensor, most: int, seed: int
+) -> Outcome:
+    """Adds the attacks' points for the first `most` correct samples that they fooled."""
+    kept = outcome.clean & ~outcome.attacked
+    kept &= kept.cumsum(0) <= most
     with torch.no_grad(), torch.random.fork_rng():
         torch.manual_seed(seed)  # a smoothed model then repeats the answer that the attack saw
-        classes = model.predict(points[moved]) if moved.any() else moved[:0].long()
-    return {"has_example": moved, "examples": points[moved], "example_classes": classes}
+        classes = model.predict(points[kept]) if kept.any() else kept[:0].long()
+    return replace(outcome, has_example=kept, examples=points[kept], example_classes=classes)
 
 
 def _outcomes(
@@ -195,8 +197,7 @@ def _outcomes(
         check_outcome(found, test.y, found.prediction == test.y, alive, not found.confidence, spent)
         for found, spent in timed
     ]
-    examples = _examples(model, test.x, points, most_examples, effort["seed"])
-    outcomes[0] = replace(outcomes[0], **examples)
+    outcomes[0] = _with_examples(outcomes[0], model, points, most_examples, effort["seed"])
     if families is None:
         return outcomes
     return _with_sets(outcomes, sets, families.to(test.y.device)[test.y], attack)

@@ -28,7 +28,7 @@ REPORT = "report.json"
 _DAMAGED = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
 
 
-@dataclass(frozen=True)
+@dataclass
 class FinishedRun:
     """What a run of `train` or `certify` wrote. `per_sample` is by the name of each row's file."""
 

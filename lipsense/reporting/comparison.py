@@ -60,7 +60,7 @@ class Result:
 
 @dataclass(frozen=True)
 class Comparison:
-    """Results on one data set, in one norm and unit. `merged` are the reasoning bounds that are
+    """Results on one data set, under one threat. `merged` are the reasoning bounds that are
     left out somewhere, since they give the same accuracies as a tighter one."""
 
     data: str
@@ -110,6 +110,7 @@ def _annotated(source: str, results: RunResults) -> Iterator[Row]:
             "data": run["data"].removesuffix(" (every sample)"),
             "units": json.dumps(inputs.get("units")),
             "given_units": json.dumps(inputs["units"]) if row["unit"] == "budgets" else None,
+            "category_changes": row.get("category_changes") or 0,
             "attack": row.get("attack", "pgd"),
             "per_sample": samples,
             "has_radii": _has_radii(run, row, samples),
@@ -157,7 +158,8 @@ def _comparison(rows: list[Row]) -> Comparison:
 def comparisons(runs: Mapping[str, RunResults]) -> list[Comparison]:
     """Runs by name. Those that differ only in their seeds give one result for each model."""
     rows = [row for source, results in runs.items() for row in _annotated(source, results)]
-    return list(map(_comparison, grouped(rows, ["data", "norm", "unit", "given_units"])))
+    threat = "data", "norm", "unit", "given_units", "category_changes"
+    return list(map(_comparison, grouped(rows, threat)))
 
 
 def _shortened(name: str) -> str:

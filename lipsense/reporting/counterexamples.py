@@ -110,14 +110,16 @@ def _changes(
     form = {"transform": axes.get_yaxis_transform(), "va": "center", "parse_math": False}
     for old, new, title in zip(before, after, titles, strict=True):
         change = (new - old) / np.where(scales > 0, scales, 1)
-        order = [i for i in np.argsort(-np.abs(change), kind="stable") if change[i]]
+        # A missing cell that was filled comes first, and then a changed category, whose unit is 0.
+        rank = np.abs(change) * np.where(scales > 0, 1, 1e30)
+        order = [i for i in np.argsort(-np.nan_to_num(rank, nan=np.inf), kind="stable") if rank[i]]
         more = f" ({_FEATURES} of {len(order)} changes)" * (len(order) > _FEATURES)
         axes.text(-1.33, line, title + more, fontsize="small", weight="bold", **form)
         places = line + 1 + np.arange(len(order := order[:_FEATURES]))
-        axes.barh(places, change[order], color=COLOURS[0])
+        axes.barh(places, np.nan_to_num(change[order]), color=COLOURS[0])
         for place, i in zip(places, order, strict=True):
             name = _short(names[i], 20) if names else f"feature {i}"
-            text = f"{name}: {old[i]:.6g} → {new[i]:.6g}"
+            text = f"{name}: {'missing' if np.isnan(old[i]) else f'{old[i]:.6g}'} → {new[i]:.6g}"
             axes.text(-0.02, place, text, ha="right", fontsize="small", **form)
         line += len(order) + 2
     label = "change" if units is None else "change, in each feature's unit"

@@ -102,6 +102,11 @@ def _notes(comparison: Comparison) -> Iterator[str]:
                 f"Each {row['certifier']} certificate holds with probability "
                 f"{100 * row['confidence']:.12g}%, and abstaining counts as wrong."
             )
+    covered = [{"name": result.name, "covers": result.rows[0].get("covers")} for result in results]
+    for group in grouped(covered, ["covers"]):
+        if covers := group[0]["covers"]:
+            names = ", ".join(dict.fromkeys(each["name"] for each in group))
+            yield f"Certified with: {covers}{f' ({names})' * (len(group) < len(results))}."
     shown = {result.reasoning for result in results}
     if shown != {None}:
         meanings = (text for bound, text in _REASONING.items() if bound in shown)
