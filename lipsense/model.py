@@ -13,11 +13,10 @@ from lipsense.bounds.search import holds
 from lipsense.errors import InputError
 from lipsense.io.metadata import Metadata
 from lipsense.layers import Smoothed
-from lipsense.network import chunk_size, freeze, refuse_hooks, run
+from lipsense.network import chunk_size, freeze, refuse_hooks, registry, run
 from lipsense.network.conversion import read_module
 from lipsense.network.frozen import run_surrogate
 from lipsense.network.precision import OWN, Precision
-from lipsense.network.registry import type_of
 from lipsense.reasoning.columns import Ties, refuse_untied
 from lipsense.reasoning.decision import Reasoner, class_atoms_in
 from lipsense.reasoning.hierarchy import Hierarchy
@@ -113,7 +112,7 @@ class Classifier(nn.Module):
         if self.ties and any(isinstance(layer, Smoothed) for layer in network):
             raise InputError("rules that name a table's columns need a model that is not smoothed")
         if len(network) == 1 and isinstance(smoothed := network[0], Smoothed):
-            for path in type_of(smoothed).paths(smoothed, x[:0]):
+            for path in registry.type_of(smoothed).paths(smoothed, x[:0]):
                 run(*path)  # names a layer that does not fit
             logits = smoothed.vote(x, self._is_settled)
         else:
