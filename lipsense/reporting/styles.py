@@ -5,7 +5,7 @@ from typing import Any
 # Any two differ by at least 12 in CIE lightness, and the first few by most.
 COLOURS = ("#143d7a", "#f08c00", "#0a0a0a", "#8ad6c0", "#b02246", "#3683bd")
 # The counts share no factor, so series of one colour differ in dashes and marker.
-_DASHES = ("-", "--", "-.", ":", (0, (6, 1.5, 1, 1.5, 1, 1.5)))
+_DASHES = ("-", "--", "-.", (0, (6, 1.5, 1, 1.5, 1, 1.5)), ":")
 _MARKERS = "osD^v<>"
 _HATCHES = ("", "///", "...", "xxx", "\\\\\\")
 
