@@ -52,7 +52,7 @@ def _draw(panels: Sequence[_Panel]) -> dict[str, bytes]:
         for curve in panel.curves:
             style, xs = line_style(names.index(curve.label)), sorted(curve.dots)
             ys = [100 * curve.dots[eps] for eps in xs]
-            axes.plot(xs, ys, markersize=4.5, clip_on=False, **dict(style, linestyle=""))
+            axes.plot(xs, ys, style["marker"], color=style["color"], markersize=4.5, clip_on=False)
             if curve.radii is None:
                 style["linestyle"], accuracy = "", grid * np.nan
             else:
