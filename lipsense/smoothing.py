@@ -27,6 +27,7 @@ def smooth(
     deviation, in x's units. A certificate takes `draws` noisy copies of its sample.
     """
     check_shape(x, None, None)
+    x = module.filled(x) if isinstance(module, Classifier) else x
     check_range(x, None)
     if not len(x) or not isinstance(draws, int) or draws > MAX_DRAWS:
         raise InputError(f"smoothing needs an example, and a whole number of draws to {MAX_DRAWS}")

@@ -75,7 +75,8 @@ def _fits(batch: np.ndarray, reading: Reading) -> bool:
 def _standard_form(batch: np.ndarray, reading: Reading, source: object) -> np.ndarray:
     """Puts channels first, unless the model takes the batch as stored. Only pixels stay bytes."""
     if batch.dtype.kind == "c":  # adjacent real values are one symbol
-        return np.ascontiguousarray(batch).view(batch.real.dtype).reshape(len(batch), -1, 1, 1)
+        batch = np.ascontiguousarray(batch, batch.dtype.newbyteorder("="))
+        return batch.view(batch.real.dtype).reshape(len(batch), -1, 1, 1)
     if batch.dtype.kind not in "biuf":
         raise InputError(f"{source} holds {batch.dtype}, not numbers")
     if not _fits(batch, reading):
