@@ -71,10 +71,14 @@ class Schema:
         return found
 
     @property
+    def covered_categories(self) -> str:
+        some = f"any {self.changes} of the categories changed"
+        return some if self.changes else "categories fixed"
+
+    @property
     def covers(self) -> str:
         """What a certificate covers beside its budget, in words."""
-        some = f"any {self.changes} of the categories changed" if self.changes else ""
-        parts = [some or "categories fixed"] if self.categorical else []
+        parts = [self.covered_categories] if self.categorical else []
         return "; ".join([*parts, "missing cells anywhere in the training range"])
 
     def fixing_categories(self, units: Sequence[float] | None) -> list[float]:

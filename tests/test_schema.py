@@ -187,3 +187,31 @@ def test_what_is_not_covered_is_refused():
         model.with_rules(RULES.replace("Blue", "Pink"), "ABC")
     with pytest.raises(InputError, match="over 10,000 variants"):
         schema.Schema(np.zeros((50, 3)), {str(n): slice(n, n + 1) for n in range(50)}, 3)
+
+
+def flag_sensor(changes):
+    """Its logit is u - 10 * flag."""
+    layer = nn.Linear(2, 1, bias=False)
+    layer.weight.data = torch.tensor([[1.0, -10]])
+    layout = {"features": ["u", "flag"], "categories": {"flag": []}, "category_changes": changes}
+    return Classifier(layer, settings={"layout": layout | {"ranges": [[0, 1, 2], [0, 0, 1]]}})
+
+
+def test_a_reader_claims_only_the_category_changes_that_it_covers():
+    near, far = torch.tensor([[[1.0, 0]], [[20, 0]]])
+    logits = lipsense.Structure("Ill", [("row", "s", ["Ill"])])
+    with pytest.raises(InputError, match="wire its classes"):
+        lipsense.Reader(logits, {"s": flag_sensor(1)}).certify({"row": near})
+    fixed = lipsense.Reader(logits, {"s": flag_sensor(0)}).certify({"row": near})
+    assert fixed.certified and fixed.covers == "categories fixed"
+
+    rules, sensors = "v = {0, 1}\nA(v!)\nB(v!)", {"a": flag_sensor(1), "b": flag_sensor(0)}
+    reader = lipsense.Reader(
+        lipsense.Structure(rules, [("p", "a", "A(*)"), ("q", "b", "B(*)")]), sensors
+    )
+    found = reader.certify({"p": far, "q": near})
+    assert found.certified and not reader.certify({"p": near, "q": near}).certified
+    assert found.covers == "p: any 1 of the categories changed; q: categories fixed"
+    both = lipsense.Structure(rules, [("p", "a", "A(*)"), ("p", "b", "B(*)")])
+    with pytest.raises(InputError, match="categories that may change"):
+        lipsense.Reader(both, sensors).certify({"p": far})

@@ -15,7 +15,13 @@ from lipsense.specification import ROUNDOFF
 from lipsense.structured.attack import attack
 from lipsense.structured.budgets import Budget, Eps
 from lipsense.structured.margins import SHARES, Margins
-from lipsense.structured.sensors import PreparedSensor, Sensor, answer, input_threats
+from lipsense.structured.sensors import (
+    PreparedSensor,
+    Sensor,
+    answer,
+    covered_categories,
+    input_threats,
+)
 from lipsense.structured.structure import Inputs, Structure
 
 _CHUNK_VALUES = 1 << 22  # leads that are held at once
@@ -100,7 +106,7 @@ class Reader(nn.Module):
         """Runs the sensors once, for any number of queries and budgets."""
         structure, sensors = self.structure, self._wired()
         parts = structure.split(x)
-        input_threats(structure, sensors, parts, norm)
+        covers = covered_categories(structure, input_threats(structure, sensors, parts, norm))
         if not isinstance(certifier, Mapping):
             certifier = dict.fromkeys(structure.sensors, certifier or "")
         if unknown := certifier.keys() - structure.sensors.keys():
@@ -111,6 +117,7 @@ class Reader(nn.Module):
                 PreparedSensor(s, structure.read_by(s.name, parts), norm, certifier.get(s.name))
                 for s in sensors
             ],
+            covers,
         )
 
     def _wired(self) -> list[Sensor]:
@@ -123,8 +130,10 @@ class Reader(nn.Module):
 class PreparedReader:
     """One batch after the sensors' forward passes."""
 
-    def __init__(self, structure: Structure, sensors: list[PreparedSensor]) -> None:
-        self.structure, self.sensors = structure, sensors
+    def __init__(
+        self, structure: Structure, sensors: list[PreparedSensor], covers: str | None = None
+    ) -> None:
+        self.structure, self.sensors, self.covers = structure, sensors, covers
         self.evidence = structure.clipped(structure.joined(each.scores for each in sensors))
 
     def leads(self, rows: Tensor, eps: Tensor, true: Tensor, stages: int | None) -> Tensor:
@@ -166,4 +175,5 @@ class PreparedReader:
         leader = max(batches, key=lambda b: (len(b.stages), -b.stages[-1][0].search_steps))
         reasoning = "lagrangian" if budget.shared or bounds.prices(budget.faults) else "exact"
         found = leader.certificate_of(margins, query.answer(world), budget.eps, search, reasoning)
-        return replace(found, certifier=", ".join(dict.fromkeys(b.certifier.name for b in batches)))
+        names = ", ".join(dict.fromkeys(batch.certifier.name for batch in batches))
+        return replace(found, certifier=names, covers=self.covers)

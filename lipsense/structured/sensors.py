@@ -62,7 +62,12 @@ class PreparedSensor:
     """A sensor after its forward pass on x [samples * inputs, ...]."""
 
     def __init__(self, sensor: Sensor, x: Tensor, norm: str, certifier: str | None) -> None:
-        self.sensor = sensor
+        self.sensor, schema = sensor, sensor.model.schema
+        if schema and schema.changes and not sensor.layout.classes:
+            raise InputError(
+                f"the sensor {sensor.name!r} lets categories change, which only the bounds on "
+                "classes cover; wire its classes"
+            )
         self.batch = ModelCertifier(sensor.model, x, norm, certifier=certifier).prepare(x)
         network = sensor.model.network
         squashes = {nn.Hardtanh, nn.Sigmoid, nn.Tanh} & set(map(type, network.modules()))
@@ -119,7 +124,7 @@ def answer(
 def input_threats(
     structure: Structure, sensors: list[Sensor], parts: list[Tensor], norm: str
 ) -> list[Threat]:
-    """Each input's domain and units. All sensors that read it must agree on those."""
+    """Each input's domain, units and category changes. All sensors that read it must agree."""
     found: dict[int, Threat] = {}
     for sensor in sensors:
         for number in sensor.layout.inputs:
@@ -132,4 +137,25 @@ def input_threats(
                     f"the sensors of the input {structure.inputs[number]!r} differ in their "
                     "domain, or in the units of their budgets"
                 )
+            if _changing(first) != _changing(threat):
+                raise InputError(
+                    f"the sensors of the input {structure.inputs[number]!r} differ in the "
+                    "categories that may change"
+                )
     return [found[number] for number in range(len(parts))]
+
+
+def _changing(threat: Threat) -> object:
+    schema = threat.schema
+    return (schema.changes, list(schema.categorical.values())) if schema and schema.changes else ()
+
+
+def covered_categories(structure: Structure, threats: list[Threat]) -> str | None:
+    """What a certificate covers of the categories, by input if there are several inputs."""
+    schemas = {name: threat.schema for name, threat in zip(structure.inputs, threats, strict=True)}
+    texts = (
+        f"{name}: " * (len(schemas) > 1) + schema.covered_categories
+        for name, schema in schemas.items()
+        if schema and schema.categorical
+    )
+    return "; ".join(texts) or None
