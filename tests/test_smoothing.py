@@ -116,6 +116,23 @@ def test_refusals(net, options, cause):
         certify(smooth(net, x, SIGMA, **options), x, "l2")
 
 
+class Pooled(nn.Module):
+    """Sure of itself, and it averages the noise away over its batch."""
+
+    def __init__(self, gain):
+        super().__init__()
+        self.gain = gain
+
+    def forward(self, x):
+        return (self.gain * x.mean(0).expand_as(x)).softmax(1)
+
+
+@pytest.mark.parametrize("gain", [3, 100])
+def test_a_saturated_softmax_does_not_hide_that_the_batch_is_mixed(gain):
+    with pytest.raises(InputError, match="rest of its batch"):
+        smooth(Pooled(gain), torch.tensor([[9.0, 0.0]]), SIGMA)
+
+
 def test_the_command_line(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *_, **__: None)  # for speed

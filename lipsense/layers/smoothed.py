@@ -170,6 +170,7 @@ class MajorityVote(Smoothed):
         try:
             with torch.autocast(x.device.type, enabled=False):
                 scores, pair = self.base(batch.clone()), self.base(batch[:2].clone())
+                opposed = self.base(torch.cat([batch[:3], -10 * batch[3:]]))
         except torch.OutOfMemoryError:
             raise
         except (RuntimeError, ValueError, IndexError, TypeError) as error:
@@ -181,7 +182,14 @@ class MajorityVote(Smoothed):
             raise InputError("a majority vote needs a score for each of at least two classes")
         finite = pair.nan_to_num(0, 0, 0).abs().max()
         tolerance = max(1e-2, 8 * torch.finfo(scores.dtype).eps) * finite.item()
-        if len(pair) != 2 or not scores[:2].allclose(pair, 0, tolerance, equal_nan=True):
+        # Batches of one size round alike, so there even the tiny probabilities must agree.
+        share = max(1e-4, 8 * torch.finfo(scores.dtype).eps)
+        floor = share * finite.item() if (scores < 0).any() else 0
+        if (
+            len(pair) != 2
+            or not scores[:2].allclose(pair, 0, tolerance, equal_nan=True)
+            or not scores[:3].allclose(opposed[:3], share, floor, equal_nan=True)
+        ):
             raise InputError(
                 "a sample's scores depend on the rest of its batch or on chance, even in eval mode"
             )
