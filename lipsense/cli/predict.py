@@ -125,7 +125,7 @@ def _units(
     if settings.budgets == "std":
         check_deviations(metadata)
     if settings.budgets in (None, "std"):
-        return metadata.units, metadata.layout.unit
+        return metadata.units, metadata.unit
     if settings.budgets == "raw":
         return None, None
     if len(shape) != 1:

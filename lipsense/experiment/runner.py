@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from lipsense import backends, distributed
 from lipsense.backends.regional import Grid
 from lipsense.certification import certify, default_certifier
-from lipsense.data import Dataset, load_dataset
+from lipsense.data import Dataset, hashing, load_dataset
 from lipsense.devices import choose_device
 from lipsense.errors import InputError
 from lipsense.experiment import checkpoints, knowledge
@@ -158,7 +158,7 @@ class Experiment:
         reading = replace(reading, test_only=metadata.is_trained and not settings.validation)
         dataset, data = choose_data(settings, metadata, reading, data, tests)
         if isinstance(given, Classifier) and reading.budgets is None:  # count eps in its units
-            layout = replace(data.layout, unit=metadata.layout.unit)
+            layout = replace(data.layout, unit=metadata.unit)
             data = replace(data, units=metadata.units, layout=layout)
         if reading.classes and list(reading.classes[: len(data.classes)]) == data.classes:
             data = replace(data, classes=list(reading.classes))  # rules may have defined more
@@ -205,6 +205,8 @@ class Experiment:
         columns = self.data.layout.as_dict()
         columns.pop("training_samples", None)
         inputs: dict[str, Any] = {"units": self.data.units, "columns": columns}
+        inputs["domain"] = self.threat.domain
+        inputs["test samples"] = digest(hashing.sample_hashes(self.test).tobytes())
         if self.data.attributes:
             labels = (split.attributes for split in (self.data.train, self.data.test))
             parts = (each.tobytes() for each in labels if each is not None)

@@ -155,6 +155,11 @@ class Metadata(Origin):
     # Each attribute sensor's balanced accuracy, on training samples.
     attribute_accuracy: Mapping[str, float] | None = checked(_is_by_name)
 
+    @property
+    def unit(self) -> str | None:
+        """What eps counts. Units that were given in Python are budgets."""
+        return self.layout.unit or ("budgets" if self.units else None)
+
     def as_dict(self) -> dict[str, Any]:
         """A budget is always stored with its units, which are null for the data's own."""
         return super().as_dict() | ({} if self.eps is None else {"units": self.units})

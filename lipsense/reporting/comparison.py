@@ -14,7 +14,7 @@ from lipsense.reporting.tables import Row, RunResults, grouped, show_budget
 UNBOUNDED = 1e30  # the search passes this radius only where no input at all changes the answer
 _TIGHTEST_FIRST = ("exact", "lagrangian", None)
 # Settings that a model does not depend on, or that each row states for itself.
-_PER_ROW = ("backend", "certifier", "reasoning", "eps", "seed", "device", "attack", "checkpoint")
+_PER_ROW = ("backend", "certifier", "reasoning", "eps", "seed", "device", "checkpoint")
 _LONGEST_NAME = 32
 
 
@@ -70,6 +70,10 @@ class Comparison:
     results: list[Result]
     merged: list[str | None]
 
+    @property
+    def title(self) -> str:
+        return ", ".join(filter(None, [self.data, self.results[0].rows[0]["categories"]]))
+
     def varies(self, field: str) -> bool:
         return len({getattr(result, field) for result in self.results}) > 1
 
@@ -89,6 +93,14 @@ def _has_radii(run: dict[str, Any], row: Row, samples: np.ndarray) -> bool:
     return "+" not in row["certifier"] and not np.isin(samples["radius"], [0, row["eps"]]).all()
 
 
+def _categories(row: Row, inputs: dict[str, Any]) -> str | None:
+    """How a table's categories may move. Given budgets say for themselves what is fixed."""
+    if changes := row.get("category_changes"):
+        return f"category changes: {changes}"
+    are_fixed = inputs.get("columns", {}).get("categories") and row["unit"] != "budgets"
+    return "categories fixed" if are_fixed else None
+
+
 def _annotated(source: str, results: RunResults) -> Iterator[Row]:
     """Each row, with what identifies its model and its comparison."""
     run = results.run
@@ -96,6 +108,8 @@ def _annotated(source: str, results: RunResults) -> Iterator[Row]:
     recipe = {key: value for key, value in settings.items() if key not in _PER_ROW}
     # Other backends of the same run do not matter.
     shared = {key: value for key, value in inputs.items() if not key.startswith("code of ")}
+    if settings.get("seconds"):  # a faster machine trains further
+        recipe["hardware"] = run["hardware"]
     for row in results.rows:
         given, samples = settings["checkpoint"], results.samples(row)
         name = model_name(given) if given else row["backend"]
@@ -110,7 +124,9 @@ def _annotated(source: str, results: RunResults) -> Iterator[Row]:
             "data": run["data"].removesuffix(" (every sample)"),
             "units": json.dumps(inputs.get("units")),
             "given_units": json.dumps(inputs["units"]) if row["unit"] == "budgets" else None,
-            "category_changes": row.get("category_changes") or 0,
+            "categories": _categories(row, inputs),
+            "test_samples": inputs.get("test samples"),
+            "domain": tuple(inputs["domain"] or ()) if "domain" in inputs else None,
             "attack": row.get("attack", "pgd"),
             "per_sample": samples,
             "has_radii": _has_radii(run, row, samples),
@@ -158,7 +174,7 @@ def _comparison(rows: list[Row]) -> Comparison:
 def comparisons(runs: Mapping[str, RunResults]) -> list[Comparison]:
     """Runs by name. Those that differ only in their seeds give one result for each model."""
     rows = [row for source, results in runs.items() for row in _annotated(source, results)]
-    threat = "data", "norm", "unit", "given_units", "category_changes"
+    threat = "data", "norm", "unit", "given_units", "categories"
     return list(map(_comparison, grouped(rows, threat)))
 
 

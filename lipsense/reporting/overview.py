@@ -116,6 +116,10 @@ def _notes(comparison: Comparison) -> Iterator[str]:
         yield f"A row for {names} is left out where its accuracies equal those of a tighter bound."
     if len({row["per_sample"]["label"].tobytes() for row in rows}) > 1:
         yield "The models were tested on different samples."
+    elif len({row["test_samples"] for row in rows} - {None}) > 1:
+        yield "The models were tested on different samples, or read them in different ways."
+    if len({row["domain"] for row in rows} - {None}) > 1:
+        yield "The models keep a changed input within different ranges."
     if len({row["units"] for row in rows}) > 1:
         yield "Each model counts the standard deviations of its own training set."
     if not all(result.has_radii for result in results):

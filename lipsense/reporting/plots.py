@@ -85,7 +85,7 @@ def comparison_plots(comparisons: Sequence[Comparison]) -> dict[str, bytes]:
             dots = {r["eps"]: float(np.mean(result.certified(r["eps"]))) for r in result.rows}
             radii = np.concatenate(result.radii()) if result.has_radii else None
             curves.append(_Curve(label, radii, dots))
-        panels.append(_Panel(each.data, each.norm, each.unit, curves))
+        panels.append(_Panel(each.title, each.norm, each.unit, curves))
     return _draw(panels)
 
 

@@ -16,6 +16,7 @@ from torch import nn
 import lipsense
 from commands import refused
 from lipsense import cli
+from lipsense.experiment.reports import read_run
 from lipsense.reporting.comparison import comparisons, labels
 from lipsense.reporting.counterexamples import Counterexamples
 from lipsense.reporting.overview import overview, wilson_interval
@@ -86,6 +87,24 @@ def test_seeds_of_one_recipe_pool_and_nothing_else_does():
     assert len(comparisons(runs | {"l2": made_up(({"norm": "l2"}, [1]))})) == 2
 
 
+def test_seeds_do_not_pool_across_attacks_or_timed_training_on_other_hardware():
+    one, other = made_up(({}, [0.2])), made_up(({"seed": 1}, [0.0]))
+    one.run["hardware"], other.run["hardware"] = "CPU", "GPU"
+    assert len(table_of(a=one, b=other).lines) == 1
+    other.run["settings"]["attack"] = other.rows[0]["attack"] = "autoattack"
+    assert len(table_of(a=one, b=other).lines) == 2
+    one.run["settings"] = other.run["settings"] = {"checkpoint": None, "seconds": 60}
+    assert len(table_of(a=one, b=other).lines) == 2
+
+
+def test_models_whose_0_1_columns_move_are_not_compared_with_those_that_fix_them():
+    columns = {"categories": {"flag": []}}
+    runs = {"moving": made_up(({}, [1])), "fixed": made_up(({}, [1]), columns=columns)}
+    runs["changing"] = made_up(({"category_changes": 1}, [1]), columns=columns)
+    titles = [each.title for each in comparisons(runs)]
+    assert titles == ["d", "d, categories fixed", "d, category changes: 1"]
+
+
 def test_radii_fill_other_columns_only_where_they_were_searched():
     old = made_up(({"certifier": "crown", "backend": "old"}, [0.1, 0.0]), release="0.1.0")
     new = made_up(({"eps": 0.05}, [0.3, 0.07]), ({"eps": 0.05, "backend": "flat"}, [1e100, -1]))
@@ -144,6 +163,26 @@ def test_a_report_merges_several_models_and_a_released_run(at_home, capsys):
         ("results", "12"),
     ]
     assert Path("all/certified_accuracy.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_other_samples_domains_and_units_are_not_passed_off_as_the_same(at_home, monkeypatch):
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *_, **__: None)  # for speed
+    notes, model = ("different samples", "different ranges"), lipsense.load("other")
+    assert not any(note in Path("both/table.md").read_text() for note in notes)
+    Path("dim").mkdir()
+    np.savez("dim/d.npz", x=np.load("d.npz")["x"] / 2, y=np.load("d.npz")["y"])
+    lipsense.save(lipsense.Classifier(model.network), "free")
+    main("certify free dim/d.npz --eps 0.05 --out dimmed")
+    assert all(note in table_of(**runs_in("both/other", "dimmed")).notes for note in notes)
+
+    np.savez("v.npz", x=np.eye(2), y=[0, 1])
+    lipsense.save(lipsense.Classifier(nn.Linear(2, 2), settings={"units": [0.01, 0]}), "scaled")
+    main("certify scaled v.npz --out units")
+    assert "radius, in budgets" in table_of(**runs_in("units")).notes
+
+
+def runs_in(*folders):
+    return {folder: read_run(Path(folder)) for folder in folders}
 
 
 def test_counterexamples_are_within_the_budget_and_fool_the_model(at_home):
