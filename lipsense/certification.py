@@ -326,7 +326,7 @@ class PreparedBatch:
         if (confidence := owner.stages[0].confidence) is not None:
             prediction = prediction.where(holds(margins(rows, radius * 0, None)), ABSTAIN)
         how = owner.threat.norm, eps, owner.name, reasoning, confidence
-        covers = owner.threat.schema.covers if owner.threat.schema else None
+        covers = schema.covers(confidence is not None) if (schema := owner.threat.schema) else None
         return Certificate(prediction, radius, certified, *how, covers=covers)
 
 

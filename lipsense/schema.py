@@ -75,11 +75,11 @@ class Schema:
         some = f"any {self.changes} of the categories changed"
         return some if self.changes else "categories fixed"
 
-    @property
-    def covers(self) -> str:
+    def covers(self, is_smoothed: bool = False) -> str:
         """What a certificate covers beside its budget, in words."""
         parts = [self.covered_categories] if self.categorical else []
-        return "; ".join([*parts, "missing cells anywhere in the training range"])
+        gaps = "missing cells anywhere in the training range"
+        return "; ".join([*parts, "abstaining on rows with missing cells" if is_smoothed else gaps])
 
     def fixing_categories(self, units: Sequence[float] | None) -> list[float]:
         """These units, or raw ones, with 0 for each category."""

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import lipsense
-from lipsense import Classifier, InputError, KnowledgeBase, Reasoner, schema
+from lipsense import Classifier, InputError, KnowledgeBase, Reasoner, cli, schema
 from lipsense.threat import Threat
 
 COLOURS = ["blue", "green", "red"]
@@ -215,3 +215,20 @@ def test_a_reader_claims_only_the_category_changes_that_it_covers():
     both = lipsense.Structure(rules, [("p", "a", "A(*)"), ("p", "b", "B(*)")])
     with pytest.raises(InputError, match="categories that may change"):
         lipsense.Reader(both, sensors).certify({"p": far})
+
+
+def test_a_smoothed_model_does_not_claim_missing_cells():
+    x = torch.tensor([[5, 0], [math.nan, 1]])
+    found = lipsense.certify(lipsense.smooth(flag_sensor(0), x, 0.1, draws=50), x, "l2")
+    assert found.certified.tolist() == [True, False]
+    assert found.covers == "categories fixed; abstaining on rows with missing cells"
+
+
+def test_predict_takes_files_that_spell_their_headings_differently(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    lipsense.save(flag_sensor(0), "m")
+    (tmp_path / "a.csv").write_text("u,flag\n1,0\n")
+    (tmp_path / "b.csv").write_text("Flag,U\n0,1\n")
+    cli.main(["predict", "m", "a.csv", "b.csv", "--csv"])
+    _, first, second = capsys.readouterr().out.splitlines()
+    assert first == second and first.startswith("line 2,1,")

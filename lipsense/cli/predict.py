@@ -133,11 +133,11 @@ def _units(
     return read_budgets(Path(str(settings.budgets)), layout, shape[0]), "budgets"
 
 
-def _column_order(layouts: dict[str, DataLayout]) -> Sequence[str] | None:
+def _column_order(layouts: dict[str, DataLayout], is_stated: bool) -> Sequence[str] | None:
     """The one order of the tables' features. Where the model states it, they were read in it."""
     tables = [(source, layout.features) for source, layout in layouts.items() if layout.features]
     for (one, first), (other, second) in itertools.pairwise(tables):
-        if first != second:
+        if first != second and not is_stated:
             raise InputError(
                 f"{one} has the columns {listing(first)}, and {other} has {listing(second)}; "
                 "give the model's order with --features"
@@ -154,7 +154,8 @@ def predictions(settings: Settings, inputs: Sequence[str]) -> Iterator[list[Row]
     (eps,), reading = settings.eps, reading_for(settings, given)
     reading = replace(reading, tolerant=True)
     sources = {source: read_unlabelled(source, reading) for source in inputs}
-    features = _column_order({source: found.layout for source, (_, found) in sources.items()})
+    layouts = {source: found.layout for source, (_, found) in sources.items()}
+    features = _column_order(layouts, bool(reading.features))
     models: dict[object, Classifier] = {}  # the user's module is traced for each shape and domain
 
     def model_for(split: Split, layout: DataLayout) -> Classifier:

@@ -31,6 +31,7 @@ from lipsense.experiment.results import Report, Results, file_stem
 from lipsense.experiment.settings import READING, TABLE_READING, Settings
 from lipsense.io.files import digest
 from lipsense.io.resuming import ResumeStore
+from lipsense.layers import Smoothed
 from lipsense.model import Classifier, check_range
 from lipsense.reasoning.decision import Reasoner
 from lipsense.reasoning.hierarchy import Hierarchy
@@ -236,6 +237,7 @@ class Experiment:
             make = functools.partial(self.train, name, eps, seed, results.resume_store / stem)
             unsaved = None if self.loaded is None or is_storable(self.loaded) else self.loaded
             model = unsaved or results.model(stem, make, self.device)
+            is_smoothed = any(isinstance(layer, Smoothed) for layer in model.network)
             fields = {
                 "backend": name,
                 "seed": seed,
@@ -244,7 +246,7 @@ class Experiment:
                 "train_seconds": model.metadata.train_seconds,
                 "epochs": model.metadata.epochs,
                 "category_changes": model.schema and model.schema.changes,
-                "covers": model.schema and model.schema.covers,
+                "covers": model.schema and model.schema.covers(is_smoothed),
             }
             yield fields, eps, model
 

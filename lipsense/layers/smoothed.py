@@ -183,8 +183,9 @@ class MajorityVote(Smoothed):
         finite = pair.nan_to_num(0, 0, 0).abs().max()
         tolerance = max(1e-2, 8 * torch.finfo(scores.dtype).eps) * finite.item()
         # Batches of one size round alike, so there even the tiny probabilities must agree.
-        share = max(1e-4, 8 * torch.finfo(scores.dtype).eps)
-        floor = share * finite.item() if (scores < 0).any() else 0
+        limits = torch.finfo(scores.dtype)
+        share = max(1e-3, 8 * limits.eps)
+        floor = share / 10 * finite.item() if (scores < 0).any() else limits.tiny
         if (
             len(pair) != 2
             or not scores[:2].allclose(pair, 0, tolerance, equal_nan=True)
