@@ -133,11 +133,11 @@ class Jamming:
 
     def _checkpoint_cells(self, link: Link) -> list[tuple[str, str]]:
         settings, metadata = self.settings, link.metadata
+        if settings.seconds:
+            raise InputError("the link is trained, so --seconds does not apply")
         check_checkpoint(settings, metadata, link.classes, self.scenario.data)
         cell = str(metadata.backend or "checkpoint"), str(metadata.encoder or "own")
         link.metadata = replace(metadata, backend=cell[0], encoder=cell[1])
-        if settings.seconds:
-            raise InputError("the link is trained, so --seconds does not apply")
         if settings.rules or set(settings.encoder) - {cell[1]}:
             raise InputError(f"the checkpoint brings its own rules and its {cell[1]} encoder")
         link.encode(self.scenario.test.x[:1])

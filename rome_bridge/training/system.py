@@ -8,6 +8,7 @@ from dataclasses import astuple, replace
 from torch import nn
 
 from lipsense import backends
+from lipsense.backends.orthogonal import OrthogonalNet
 from lipsense.data import Dataset
 from lipsense.experiment.provenance import own_code, user_code
 from lipsense.io.files import digest
@@ -22,7 +23,7 @@ from rome_bridge.models.generator import Generator
 from rome_bridge.models.iq import Conv1dNet, OnIqRows, is_sequence
 from rome_bridge.models.link import Link
 from rome_bridge.models.networks import Baseline, ResNet
-from rome_bridge.models.orthogonal import DenseOrthogonal
+from rome_bridge.models.orthogonal import DenseOrthogonal, enclosing_l2
 from rome_bridge.models.relu_experts import RELU_EXPERTS
 from rome_bridge.presets import Preset
 from rome_bridge.threat import Threat
@@ -47,6 +48,8 @@ def sensor_backend(
     if name == CONV1D:
         return OnIqRows(Conv1dNet, task)
     if name == "orthogonal":
+        if is_sequence(shape):
+            return OnIqRows(lambda rows: OrthogonalNet(enclosing_l2(rows)), task)
         return DenseOrthogonal(task)
     create = functools.partial(backends.create, name)
     return OnIqRows(create, task) if is_sequence(shape) else create(task)

@@ -53,9 +53,10 @@ def test_unsigned_samples_are_refused(tmp_path):
 
 def test_iq_arrays_get_convolutional_experts_by_default(tmp_path):
     symbols = torch.randn(20, 5, dtype=torch.complex64)
-    for x, backend in (rows_of(symbols), "conv1d"), (symbols, "groupsort"):
+    contest = ["orthogonal", "dense-ibp", "dense-crown"]
+    for x, backends in (rows_of(symbols), ["conv1d", "resnet"]), (symbols, contest):
         settings = JammingSettings(dataset=str(saved(tmp_path, x)), certifier=["radius"])
-        assert Jamming(settings).cells[:2] == [(backend, "frozen"), ("resnet", "frozen")]
+        assert Jamming(settings).cells[:-1] == [(backend, "frozen") for backend in backends]
 
 
 def test_crown_is_no_default_on_iq_arrays(tmp_path, lirpa):

@@ -81,7 +81,7 @@ def tiny(monkeypatch, digits):
         ("trained", [1, 2]),
         ("training", [len(backends.BACKENDS), 1, 2]),
         ("certifiers", [4, 2, 2, 4]),
-        ("reasoning", [3, 3]),
+        ("reasoning", [3, 3, 6]),
         ("commands", [3, 4]),
         ("rome_bridge.bench:tables", [4]),
     ],

@@ -49,7 +49,8 @@ def test_every_layer_gives_the_certified_scores_in_onnxruntime(shape, tmp_path):
     branches, seen = [], set()
     for layer in (made(make, shape) for takes, make in TABLE if takes == shape):
         kinds = set(map(type, network := freeze(layer)))
-        if (type(layer) in kinds or kinds - seen) and kinds.isdisjoint(NO_BOUNDS):
+        has_bounds = not any(issubclass(kind, NO_BOUNDS) for kind in kinds)
+        if (type(layer) in kinds or kinds - seen) and has_bounds:
             branches.append(network.append(nn.Flatten()))
         seen |= kinds
     check_scores(lipsense.Classifier(layers.Concat(branches), input_shape=shape), tmp_path)

@@ -32,7 +32,8 @@ class _Bench:
 
     def rate(self, backend: backends.Backend, seconds: float) -> tuple[float, float]:
         """Samples a second over a whole schedule without its final statistics, and the seconds."""
-        backend.finish = lambda x: nn.Flatten()  # type: ignore[method-assign]
+        head = nn.Linear(self.data.train.x[0].numel(), backend.task.sensors, device=self.device)
+        backend.finish = lambda x: nn.Sequential(nn.Flatten(), head)  # type: ignore[method-assign]
         model = trainer.train(backend.to(self.device), self.data, self.reasoner, seconds=seconds)
         epochs, taken = model.metadata.epochs, model.metadata.train_seconds
         assert epochs is not None and taken
