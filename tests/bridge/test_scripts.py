@@ -23,7 +23,9 @@ CHECKPOINT = Path(__file__).parents[2] / "experiments/checkpoints/mnist-jamming.
 
 
 @pytest.fixture(autouse=True)
-def tiny(monkeypatch):
+def tiny(monkeypatch, request):
+    if "drawn" not in request.fixturenames:
+        monkeypatch.setattr(Figure, "savefig", lambda *_, **__: None)
     lengths = dict.fromkeys(["defence_samples", "detector_samples", "generator_samples"], 400)
     small = replace(
         PRESETS["quick"],
@@ -36,6 +38,11 @@ def tiny(monkeypatch):
     )
     monkeypatch.setitem(PRESETS, "quick", small)
     monkeypatch.setattr(context, "_LEAST_SIGNALS", 500)
+
+
+@pytest.fixture
+def drawn():
+    """Plots are rendered, which is slow, only for the tests that ask for this."""
 
 
 @pytest.fixture
@@ -53,7 +60,6 @@ def without_times(rows):
 
 
 def test_the_default_run_is_a_contest_of_under_30_lines(run, tmp_path, lirpa, capsys, monkeypatch):
-    monkeypatch.setattr(Figure, "savefig", lambda *_, **__: None)
     rows = [row for row in run("--psr", -20) if row["receiver"] == "ensemble"]
     found = {(row["backend"], row["certifier"]): row for row in rows if row["samples"] == 30}
     for own in ("orthogonal", "radius"), ("dense-ibp", "ibp"), ("dense-crown", "crown"):
@@ -65,7 +71,7 @@ def test_the_default_run_is_a_contest_of_under_30_lines(run, tmp_path, lirpa, ca
     assert len(printed.splitlines()) < 30
 
 
-def test_both_encoders_and_a_checkpoint(run, tmp_path, lirpa):
+def test_both_encoders_and_a_checkpoint(drawn, run, tmp_path, lirpa):
     rows, out = run("--backend", "groupsort", "resnet", "--psr", -25, -5), tmp_path / "out"
     assert {(row["backend"], row["encoder"]) for row in rows} == {
         ("groupsort", "frozen"),
@@ -102,7 +108,6 @@ def test_distance_experts_under_a_fading_peak_limited_jammer(run, backend):
 
 
 def test_iq_arrays_on_subcarriers_with_an_imperfect_estimate(run, tmp_path, monkeypatch):
-    monkeypatch.setattr(Figure, "savefig", lambda *_, **__: None)
     y, rng = np.arange(200) % 2, np.random.default_rng(0)
     symbols = 1j ** (rng.integers(4, size=(200, 31)) * (2 - y[:, None]))  # BPSK and QPSK
     np.savez(tmp_path / "iq.npz", x=np.stack([symbols.real, symbols.imag], 1), y=y)
@@ -166,7 +171,7 @@ def test_bad_options_stop_before_any_training(run, capsys, tmp_path, options, ca
     assert not (tmp_path / "stages").exists()
 
 
-def test_every_figure_is_drawn_once(run, tmp_path, lirpa, monkeypatch):
+def test_every_figure_is_drawn_once(drawn, run, tmp_path, lirpa, monkeypatch):
     published = tmp_path / "published.csv"
     published.write_text("\ufeffPSR_dB, rome_under_apg\r\nclean, 0.9\r\n-15, 0.8\r\n\r\n")
     options = {"script": cli.figures, "index": "figures.json"}
@@ -179,6 +184,16 @@ def test_every_figure_is_drawn_once(run, tmp_path, lirpa, monkeypatch):
     assert all(0 < r["B (diagnostic)"] <= r["largest B (diagnostic)"] for r in diagnosed)
     monkeypatch.setattr("rome_bridge.experiment.paper_figures.FigureSetup", _interrupt)
     assert run("--figure", 9, **options) == rows
+
+
+def test_a_noise_trained_encoder_is_another_encoder(run, tmp_path):
+    options = "--backend", "orthogonal", "--certifier", "radius", "--psr", -20
+    rows = run(*options, "--encoder", "frozen", "noise-trained", "--seconds", 0.1)
+    whole = [row for row in rows if row["receiver"] == "ensemble"]
+    assert [row["encoder"] for row in whole] == ["frozen", "noise-trained"]
+    links = [rome_bridge.load(tmp_path / "out" / row["model"]) for row in whole]
+    frozen, noisy = (link.encode(torch.ones(1, *link.input_shape)) for link in links)
+    assert 0.5 < torch.cosine_similarity(frozen.flatten(), noisy.flatten(), 0) < 0.9999
 
 
 def test_stopped_figures_find_their_folder(folder, tmp_path, monkeypatch):
@@ -247,7 +262,7 @@ def test_the_users_own_encoder(run, tmp_path, monkeypatch):
     assert row["certified"] > 0.7
 
 
-def test_scrambled_rows_stand_beside_the_deterministic_ones(run, tmp_path):
+def test_scrambled_rows_stand_beside_the_deterministic_ones(drawn, run, tmp_path):
     options = "--backend", "groupsort", "--encoder", "frozen", "--certifier", "radius"
     rows = run(*options, "--psr", -15, -2, "--scramble")
     found = {(row["receiver"], row["scrambled"], row["psr_db"]): row for row in rows}
