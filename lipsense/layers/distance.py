@@ -58,7 +58,7 @@ class LinfDistance(nn.Module):
         """Set the bias so that the exact outputs on x have zero mean, and return those outputs."""
         y = self._distance(x)
         self.bias.copy_(-y.mean(0))
-        return y + self.bias if y.requires_grad else y.add_(self.bias)
+        return y.add_(self.bias)
 
     def extra_repr(self) -> str:
         return f"{self.in_features}, {self.out_features}"
