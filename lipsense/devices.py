@@ -3,6 +3,7 @@
 import functools
 import os
 import time
+from collections.abc import Callable
 
 import torch
 
@@ -62,8 +63,14 @@ def describe(device: torch.device) -> str:
     return f"{platform.machine()} {get_host_cpu_name()}, {torch.get_num_threads()} threads"
 
 
-def clock(device: torch.device) -> float:
+def work_clock(device: torch.device) -> Callable[[], float]:
+    """A clock for time budgets. One thread on a CPU counts its own time, whatever else runs."""
+    is_alone = device.type == "cpu" and torch.get_num_threads() == 1 and distributed.size() == 1
+    return time.process_time if is_alone else time.perf_counter
+
+
+def clock(device: torch.device, read: Callable[[], float] = time.perf_counter) -> float:
     """Seconds, once the device has finished its queued work."""
     if device.type == "cuda":
         torch.cuda.synchronize(device)
-    return time.perf_counter()
+    return read()

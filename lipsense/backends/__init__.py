@@ -19,9 +19,9 @@ BACKENDS = {
     "groupsort": "lipsense.backends.groupsort:GroupSortNet",
     "orthogonal": "lipsense.backends.orthogonal:OrthogonalNet",
     "interval-net": "lipsense.backends.interval_net:IntervalNet",
-    "cnn-ibp": "lipsense.backends.cnn_lirpa:Ibp",
-    "cnn-crown-ibp": "lipsense.backends.cnn_lirpa:CrownIbp",
-    "cnn-cap": "lipsense.backends.cnn_lirpa:Cap",
+    "cnn-ibp": "lipsense.backends.cnn_bounds:Ibp",
+    "cnn-crown-ibp": "lipsense.backends.cnn_bounds:CrownIbp",
+    "cnn-cap": "lipsense.backends.cnn_bounds:Cap",
     "cnn-smoothing": "lipsense.backends.cnn_smoothing:Smoothing",
 }
 

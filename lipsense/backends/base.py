@@ -14,7 +14,10 @@ GoalAt = Callable[[Tensor], Goal]  # logits -> the margins to raise, linearised 
 
 @dataclass(frozen=True)
 class Task:
-    """The sensors to build. `mean` and `std` describe the raw training inputs as a whole."""
+    """The sensors to build. `mean` and `std` describe the raw training inputs as a whole.
+
+    `exclusive` says that the sensors are the classes, with no rule but that exactly one is true.
+    """
 
     input_shape: tuple[int, ...]
     sensors: int
@@ -24,6 +27,7 @@ class Task:
     domain: Domain
     mean: float
     std: float
+    exclusive: bool = False
 
 
 @dataclass(frozen=True)

@@ -164,6 +164,16 @@ _OPTIONS: dict[str, dict[str, Any]] = {
         "help": "budgets such as 0.1 or 8/255, for pixels in [0, 1] (default: 0.1; the model's; or "
         "1 with a file of budgets)",
     },
+    "--train-eps": {
+        "type": budget,
+        "metavar": "E",
+        "help": "train one model at this budget, and certify it at every --eps",
+    },
+    "--eps-only": {
+        "action": "store_true",
+        "help": "certify at --eps alone, without the search for radii and possible classes, which "
+        "takes about 15 times as long",
+    },
     "--reasoning": {
         "nargs": "+",
         "choices": ["none", "lagrangian", "exact"],
@@ -196,7 +206,10 @@ _OPTIONS: dict[str, dict[str, Any]] = {
 }
 
 
-TRAINING = ("backend", "preset", "epochs", "seconds", "regions", "learn_weights", "shift", "flip")
+TRAINING = (
+    *("backend", "preset", "epochs", "seconds", "train_eps"),
+    *("regions", "learn_weights", "shift", "flip"),
+)
 
 
 def add_options(

@@ -86,11 +86,13 @@ def _add_own_options(name: str, parser: Parser) -> type[Settings]:
 
 def parse_study(name: str, description: str | None, argv: Sequence[str] | None) -> Settings:
     dropped = ["budgets", "weights", "reasoning", "seconds", "regions", "decision", "learn_weights"]
-    dropped += ["attack", "sigma", "draws"]
+    dropped += ["attack", "sigma", "draws", "train_eps", "eps_only"]
     norm = "l2" if name in ("attacked", "words") else "linf"
     helps = {"norm": f"default: {norm}"} | _HELPS.get(name, {})
     if name in ("attacked", "controls"):
         dropped += ["certifier", "checkpoint"]
+    if name == "attacked":
+        dropped = [option for option in dropped if option not in ("seconds", "eps_only")]
     if name in _HELPS:
         dropped += ["rules", "classes", "flip", "label", "ignore", "features"]
     if name in ("words", "tracks"):

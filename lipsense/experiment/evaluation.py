@@ -14,7 +14,7 @@ from lipsense import distributed
 from lipsense.attack import pgd
 from lipsense.certification import Certificate, ModelCertifier, PreparedBatch
 from lipsense.data import Split
-from lipsense.devices import clock, device_of
+from lipsense.devices import clock, device_of, work_clock
 from lipsense.distributed import progress_bar
 from lipsense.errors import UnsoundCertificateError
 from lipsense.experiment.autoattack import autoattack
@@ -153,28 +153,30 @@ def _outcomes(
     eps: float,
     pairs: Sequence[tuple[str | None, str | None]],
     effort: dict[str, Any],
-    searched: dict[object, _Search],
+    searched: dict[object, _Search] | None,
     families: Tensor | None,
     covering: Tensor,
     second_attack: bool,
     most_examples: int,
 ) -> Iterable[Outcome]:
     timed, sets = [], []
+    now = functools.partial(clock, test.x.device, work_clock(test.x.device))
     for name, method in pairs:
-        start = clock(test.x.device)
+        start = now()
         with torch.no_grad(), torch.random.fork_rng():
             torch.manual_seed(effort["seed"])  # smoothing draws its noise from this seed
-            if (known := searched.get((name, method))) and known.drawn:
+            if (known := (searched or {}).get((name, method))) and known.drawn:
                 batch, seconds = known.drawn
             else:
                 certifier = ModelCertifier(model, test.x, threat, certifier=name, reasoning=method)
                 batch = certifier.prepare(test.x)
-                batch.certificate(eps, search=False)  # what is timed leaves out the search
-                seconds = clock(test.x.device) - start
-            if not known:  # the radii do not depend on eps
-                radii = batch.certificate(0, search=True)
-                known = _Search(radii, (batch, seconds) if radii.confidence else None)
-            searched[name, method], found = known, known.radii
+                found = batch.certificate(eps, search=False)  # the search is not timed
+                seconds = now() - start
+            if searched is not None:
+                if not known:  # the radii do not depend on eps
+                    radii = batch.certificate(0, search=True)
+                    known = _Search(radii, (batch, seconds) if radii.confidence else None)
+                searched[name, method], found = known, known.radii
             sets += [] if families is None else [batch.possible(covering, found)]
         found = replace(found, eps=float(eps), certified=found.certified & (found.radius >= eps))
         timed.append((found, seconds))
@@ -188,7 +190,8 @@ def _outcomes(
             points[rows] = found
         return fooled
 
-    alive = survivors(attack, torch.ones_like(proven), proven)
+    correct = torch.stack([found.prediction == test.y for found, _ in timed]).any(0)
+    alive = survivors(attack, correct, proven)
     if second_attack and (rows := alive & ~proven).any():
         given = model, test.x[rows], test.y[rows], threat, eps
         points[rows], fooled = autoattack(*given, seed=effort["seed"])
@@ -234,6 +237,7 @@ def evaluate(
     seed: int,
     *,
     resume_store: ResumeStore = ResumeStore(),  # noqa: B008
+    search: bool = True,
     searches: Searches | None = None,
     families: Tensor | None = None,
     attack: str = "pgd",
@@ -243,6 +247,7 @@ def evaluate(
     whose counter-examples the first one holds. The `attack` "autoattack" follows PGD.
 
     Calls with the same model, test set and `searches` share their search for the radii.
+    Without `search` only eps is tried, so each radius is eps or 0.
     With each class's family, as Boolean [classes, classes], it also finds the possible classes.
     For image files, eps and the radii measure changes to the file.
     Chunks are evaluated independently, so results do not depend on the process count or resuming.
@@ -255,8 +260,8 @@ def evaluate(
         chunk, effort = test[span].to(device), full | {"seed": seed}
         covering = chunk.covering(eps, threat.norm).clamp_min(padded).to(device)
         most = math.ceil(_KEPT_VALUES / math.prod(test.shape) * len(chunk) / len(test))
-        how = pairs, effort, searched, families, covering, attack == "autoattack", most
-        return _pack(_outcomes(model, chunk, threat, padded, *how))
+        how = searched if search else None, families, covering, attack == "autoattack", most
+        return _pack(_outcomes(model, chunk, threat, padded, pairs, effort, *how))
 
     def one_round(chunks: list[slice]) -> list[Any]:
         """Each process takes one chunk, unless its result is stored."""

@@ -28,7 +28,8 @@ def attribute_fields(model: Classifier, test: Split, labelled: Sequence[str], se
 
 def set_fields(outcome: Outcome, hierarchy: Hierarchy) -> tuple[Row, dict[str, Any]]:
     """The row's fields, and the columns of its per-sample file."""
-    assert outcome.possible is not None and outcome.family is not None
+    if outcome.possible is None or outcome.family is None:
+        return {}, {}
     possible = outcome.possible.cpu()
     row = {"possible_classes": int(possible.sum()) / len(possible)}
     listed = [" ".join(map(str, np.flatnonzero(each))) for each in possible.numpy()]

@@ -1,5 +1,6 @@
 """Runs an experiment from its settings to its output folder."""
 
+import collections
 import functools
 import itertools
 from collections.abc import Iterator, Sequence
@@ -120,6 +121,8 @@ def _checked_model(
     checkpoints.check_checkpoint(settings, metadata_of(given), classes, data)
     if settings.seconds or settings.regions or settings.learn_weights:
         raise InputError("--seconds, --regions and --learn-weights do not apply to a --checkpoint")
+    if settings.train_eps is not None:
+        raise InputError("--train-eps does not apply to a --checkpoint")
     example = data.test[data.test.spread_sample(32)].x
     if settings.sigma:
         given = _smoothed(given, settings, data, example)
@@ -174,7 +177,7 @@ class Experiment:
             self.reasoner = self.loaded.reasoner
         self.settings = replace(settings, dataset=dataset, backend=names)
         self.methods = _methods(settings, self.reasoner)
-        self._searches: Searches | None = {} if self.loaded else None  # one model for every eps
+        self._searches = collections.defaultdict[str, Searches](dict)  # by backend
         self.index = self.data.test.spread_sample(settings.limit)
         self.test = self.data.test.subset(self.index) if settings.limit else self.data.test
         domain = self.loaded.domain if self.loaded else self.data.domain
@@ -231,10 +234,14 @@ class Experiment:
     def models(self, results: Results) -> Iterator[tuple[tables.Row, float, Classifier]]:
         """Each model that has no rows yet, with its rows' fields and its budget."""
         settings = self.settings
-        alone = self.loaded or len(settings.backend) * len(settings.eps) * len(settings.seed) == 1
+        budgets = len(settings.eps) if settings.train_eps is None else 1
+        alone = self.loaded or len(settings.backend) * budgets * len(settings.seed) == 1
         for name, eps, seed in self.pending(results):
-            stem = "model" if alone else file_stem("model", name, eps, seed)
-            make = functools.partial(self.train, name, eps, seed, results.resume_store / stem)
+            trained_at = eps if settings.train_eps is None else settings.train_eps
+            stem = "model" if alone else file_stem("model", name, trained_at, seed)
+            make = functools.partial(
+                self.train, name, trained_at, seed, results.resume_store / stem
+            )
             unsaved = None if self.loaded is None or is_storable(self.loaded) else self.loaded
             model = unsaved or results.model(stem, make, self.device)
             is_smoothed = any(isinstance(layer, Smoothed) for layer in model.network)
@@ -271,6 +278,8 @@ class Experiment:
         names = {} if self.test.names is None else {"sample": self.test.names}
         seed, hierarchy = fields["seed"], Hierarchy(model.reasoner, self.data.classes)
         fields = fields | attribute_fields(model, self.test, self.data.attributes, seed)
+        search = not self.settings.eps_only
+        serves_every_eps = self.loaded or self.settings.train_eps is not None
         for variant, methods in self._variants(model):
             how = self.test, self.threat, eps, self._certifiers(model), methods, seed
             store = results.resume_store / file_stem(fields["backend"], eps, seed, *methods)
@@ -278,17 +287,17 @@ class Experiment:
                 variant,
                 *how,
                 resume_store=store,
-                searches=self._searches,
-                families=hierarchy.families,
+                search=search,
+                searches=self._searches[fields["backend"]] if serves_every_eps else None,
+                families=hierarchy.families if search else None,
                 attack=self.settings.attack,
             )
             stem = file_stem(fields["backend"], "rules" if variant.reasoner else "plain", eps, seed)
             saved = self._save_counterexamples(found[0], f"counterexamples/{stem}", results)
             for outcome in found:
                 shares, columns = set_fields(outcome, hierarchy)
-                shares["average_radius"] = (
-                    (outcome.certificate.radius * outcome.clean).mean().item()
-                )
+                radii = outcome.certificate.radius * outcome.clean
+                shares["average_radius"] = radii.mean().item() if search else None
                 shares |= {"attack": self.settings.attack, "counterexamples": saved}
                 results.add(fields | shares, outcome, self.index, self.test.y, **names, **columns)
 

@@ -43,10 +43,12 @@ class Options:
 
 @dataclass(frozen=True, kw_only=True)
 class Settings(Options):
-    """One model is trained for each backend, eps and seed."""
+    """One model is trained for each backend, eps and seed. With `train_eps`, all eps share one."""
 
     norm: str = ""
     eps: Sequence[float] = ()
+    train_eps: float | None = None
+    eps_only: bool = False
     reasoning: Sequence[str] = ()
     attack: str = "pgd"
     sigma: float | None = None

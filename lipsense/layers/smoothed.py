@@ -14,7 +14,8 @@ from lipsense.errors import InputError
 LOGIT_LIMIT = 6.0
 MAX_DRAWS = 10**7
 Settled = Callable[[Tensor, Tensor, Tensor], Tensor]  # logits, lower, upper -> Boolean [batch]
-_CHUNK, _CHUNK_VALUES, _SOFT_DRAWS = 500, 1 << 22, 4
+_CHUNK, _SOFT_DRAWS = 500, 4
+_CPU_VALUES, _GPU_VALUES = 1 << 18, 1 << 22  # in a chunk of draws; a CPU's must fit its cache
 _GROWTH = 4  # each round of a vote draws this many times more than the one before
 
 
@@ -124,7 +125,8 @@ class Smoothed(nn.Module):
         return torch.stack(counts).double()
 
     def _fired(self, sample: Tensor, draws: int, generator: torch.Generator) -> Tensor:
-        counts, size = [], max(1, min(_CHUNK, _CHUNK_VALUES // sample.numel()))
+        values = _CPU_VALUES if sample.is_cpu else _GPU_VALUES
+        counts, size = [], max(1, min(_CHUNK, values // sample.numel()))
         for start in range(0, draws, size):
             shape = min(size, draws - start), *sample.shape
             noise = torch.randn(shape, generator=generator, device=sample.device)

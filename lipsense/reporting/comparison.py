@@ -87,9 +87,9 @@ def model_name(checkpoint: object) -> str:
 
 
 def _has_radii(run: dict[str, Any], row: Row, samples: np.ndarray) -> bool:
-    """The first release tried its slow certifiers at eps alone, so their radii understate them."""
+    """Radii understate a certifier that was tried at eps alone, as slow ones were in 0.1.0."""
     if "release" not in run["inputs"]:
-        return True
+        return not run["settings"].get("eps_only")
     return "+" not in row["certifier"] and not np.isin(samples["radius"], [0, row["eps"]]).all()
 
 
@@ -115,7 +115,8 @@ def _annotated(source: str, results: RunResults) -> Iterator[Row]:
         name = model_name(given) if given else row["backend"]
         name += f", sigma {settings['sigma']:g}" if settings.get("sigma") else ""
         code = inputs.get(f"code of {given or row['backend']}")
-        trained_at = None if given else row["eps"]
+        trained_at = settings.get("train_eps")
+        trained_at = row["eps"] if trained_at is None and not given else trained_at
         yield row | {
             "source": source,
             "name": name,

@@ -1,7 +1,6 @@
 """The shared training loop. It resumes, and splits each batch over torchrun's processes."""
 
 import math
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -10,7 +9,7 @@ from torch import Tensor, nn
 
 from lipsense import distributed
 from lipsense.backends import Recipe
-from lipsense.devices import training_dtype
+from lipsense.devices import device_of, training_dtype, work_clock
 from lipsense.errors import DivergenceError, InputError
 from lipsense.io.container import Tensors, within
 from lipsense.io.resuming import ResumeStore
@@ -132,7 +131,8 @@ def optimise(
             losses.clear()
 
     losses: list[Tensor] = []  # those not yet checked
-    start, saved_at, read_at = time.perf_counter() - done.seconds, done.seconds, done.seconds
+    clock = work_clock(device_of(modules))
+    start, saved_at, read_at = clock() - done.seconds, done.seconds, done.seconds
     shape = "{desc} {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
     bar = distributed.progress_bar(total=1.0, desc=label, bar_format=shape)
     with bar, distributed.sharing_batches():
@@ -148,9 +148,7 @@ def optimise(
             loss = step(rows[distributed.rank() :: size], progress())
             losses.append(loss.detach())
             # Every process must read the same time, since it decides when they communicate.
-            now = distributed.mean(
-                torch.tensor(time.perf_counter() - start, dtype=torch.float64)
-            ).item()
+            now = distributed.mean(torch.tensor(clock() - start, dtype=torch.float64)).item()
             if loss.is_cpu or now >= min(read_at + _READ_SECONDS, saved_at + SAVE_SECONDS):
                 read_at = now
                 check_losses()

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import time
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -12,7 +11,7 @@ from torch import Tensor, nn
 
 from lipsense.backends import Backend, Task
 from lipsense.data import Dataset, Split
-from lipsense.devices import device_of
+from lipsense.devices import device_of, work_clock
 from lipsense.io.metadata import Metadata
 from lipsense.io.resuming import ResumeStore
 from lipsense.layers import Affine, LinfDistance, SortNetLayer
@@ -65,7 +64,9 @@ def task_for(data: Dataset, reasoner: Reasoner, norm: str, eps: float, preset: s
     inputs, sensors = Preprocessing(data, eps), reasoner.outputs
     std, mean = torch.std_mean(inputs.scaling(data.filled(data.train.for_statistics())))
     shape, domain = data.train.shape, inputs.domain
-    return Task(shape, sensors, norm, eps, preset, domain, mean.item(), std.item() or 1.0)
+    moments = mean.item(), std.item() or 1.0
+    exclusive = reasoner.kb.sensors == reasoner.class_atoms and not reasoner.kb.program.rules
+    return Task(shape, sensors, norm, eps, preset, domain, *moments, exclusive)
 
 
 def _shifted(network: nn.Module, bias: Tensor) -> nn.Sequential:
@@ -182,12 +183,13 @@ def train(
     done = optimise(
         groups, loss_on, len(epoch), recipe, seconds=seconds, label=label, resume_store=resume_store
     )
-    start = time.perf_counter() - done.seconds
+    clock = work_clock(device)
+    start = clock() - done.seconds
     if objective.weights is not None:
         reasoner = reasoner.replace(kb=reasoner.kb.with_weights(objective.weights.detach()))
     model = assemble(backend, data, reasoner, _STATISTICS_SAMPLES, objective.bias)
     if accuracy := _balanced_accuracy(model, data.train, data.attributes):
         model.metadata = replace(model.metadata, attribute_accuracy=accuracy)
-    epochs, seconds = done.seen / len(split), time.perf_counter() - start
+    epochs, seconds = done.seen / len(split), clock() - start
     model.metadata = replace(model.metadata, epochs=epochs, train_seconds=seconds)
     return model

@@ -136,9 +136,9 @@ def test_a_shared_batch_has_the_gradient_of_a_whole_one(tmp_path):
         import torch
         from lipsense import backends, data, distributed, rules
         from lipsense.training import trainer
-        from lipsense.backends import interval_net
+        from lipsense.backends import sparse_relu
 
-        interval_net.training_dtype = lambda device: torch.float32
+        sparse_relu.training_dtype = lambda device: torch.float32
         torch.manual_seed(0)
         split = data.Split(torch.rand(32, 1, 6, 6), torch.arange(32) % 2)
         samples = data.Dataset("d", split, split, ["a", "b"])

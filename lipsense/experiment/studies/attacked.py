@@ -28,7 +28,7 @@ from lipsense.training import trainer
 
 MOST_POISONED = 4
 _KEYS = ("backend", "masking", "norm", "eps", "poisoned")
-_SAMPLES = 50_000  # that each sensor trains on, unless --epochs says otherwise
+_SAMPLES = 50_000  # that each sensor trains on, unless --epochs or --seconds says otherwise
 _POOL = 20_000  # images in a sensor's balanced training set
 _EXTRA = {
     "defence": ("defence", 1, 3),
@@ -58,7 +58,9 @@ def _sensor(study: Study, name: str, eps: float, holds: Tensor, poison: float) -
     reasoner, epochs = Reasoner(kb, kb.atoms), study.settings.epochs
     samples = epochs * len(study.data.train) if epochs else _SAMPLES
     backend = study.experiment.backend(name, eps, data, reasoner)
-    return trainer.train(backend, data, reasoner, epochs=samples / _POOL, label=f"{name} sensor")
+    seconds, label = study.settings.seconds, f"{name} sensor"
+    passes = None if seconds else samples / _POOL
+    return trainer.train(backend, data, reasoner, epochs=passes, seconds=seconds, label=label)
 
 
 @torch.no_grad()
@@ -88,9 +90,9 @@ def _measure(study: Study, table: Tensor, poison: float, name: str, eps: float, 
             domain=study.data.domain,
             settings=sensors[0].metadata,
         )
-        (outcome,) = evaluate(
-            model, test, study.experiment.threat, eps, [None], [None], seed, steps=10, restarts=1
-        )
+        how = test, study.experiment.threat, eps, [None], [None], seed
+        search = not study.settings.eps_only
+        (outcome,) = evaluate(model, *how, search=search, steps=10, restarts=1)
         intact, padded = honest.setdefault(mask, model), test.padded(eps, norm)
         ahead = certify(intact, test.x, norm, padded, faults=poisoned, search=False)
         guaranteed = file_certificate(ahead, test, eps).certified & (ahead.prediction == test.y)

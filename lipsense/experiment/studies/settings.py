@@ -38,3 +38,20 @@ class TrackSettings(Settings):
     frames: Sequence[int] = (1, 10)
     faults: Sequence[int] = (0, 1, 2, 3, 4)
     evidence: float = 1.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class TableSettings:
+    """`seconds` is an MNIST model's training time. A CIFAR-10 model gets twice as long."""
+
+    mnist: str = "mnist"
+    cifar: str = "cifar10"
+    data_dir: Path = Path("data")
+    tables: Sequence[int] = (1, 2, 3, 4)
+    figure: bool = True
+    backend: Sequence[str] = ()
+    seconds: float = 180
+    limit: int | None = None
+    jobs: int = 1
+    device: str | None = None
+    out: Path = Path("runs/backend-tables")
