@@ -14,7 +14,7 @@ from lipsense.specification import Goal
 Shape = tuple[Convolutions, int]  # and the dense layer's width
 _NARROW: Shape = [(16, 4, 2, False), (32, 4, 2, False)], 128
 _MEDIUM: Shape = [(32, 4, 2, False), (64, 4, 2, False)], 256
-_COARSE: Shape = [(64, 8, 4, False)], 256  # on photographs, deeper nets lose in equal time
+_COARSE: Shape = [(64, 8, 4, False)], 256
 _DENSE: Shape = [], 512  # a box keeps an l2 ball's shape only through the first layer
 _RATES = {"quick": 0.1, "standard": 0.08, "paper": 0.06}
 _RAMP = 0.2  # the share of training that the budget takes to reach its end
@@ -24,6 +24,11 @@ _CAP = 0.5  # a hopeless sample costs at most the inverse of this
 def _is_large(task: Task) -> bool:
     """Whether the budget is one at which intervals train as well as tighter bounds."""
     return task.norm == "linf" and not fronts.has_small_budget(task)
+
+
+def _convolutions(task: Task, usual: Shape) -> Shape:
+    """For photographs, and in l2, one convolution of large filters does best in equal time."""
+    return _COARSE if task.norm == "l2" or fronts.is_photograph(task) else usual
 
 
 class _BoundTrained(SparseRelu):
@@ -53,7 +58,7 @@ class _BoundTrained(SparseRelu):
     def lower_margins(
         self, centre: Tensor, radius: Tensor, goal_at: GoalAt, progress: float
     ) -> tuple[Goal, Tensor]:
-        """The goal, and its margins' lower bounds over a box or, if `radius` has no axes, a ball."""
+        """The goal, and its margins' bounds over a box. A radius without axes is a ball's."""
         return self.interval_margins(centre, radius, goal_at)
 
     def linear_fall(
@@ -73,8 +78,8 @@ class Ibp(_BoundTrained):
     samples = 300_000, 2_000_000, 12_000_000
 
     def __init__(self, task: Task) -> None:
-        for_photographs = _DENSE if task.norm == "l2" else _COARSE
-        super().__init__(task, for_photographs if fronts.is_photograph(task) else _MEDIUM, "ibp")
+        shape = _DENSE if task.norm == "l2" else _convolutions(task, _MEDIUM)
+        super().__init__(task, shape, "ibp")
 
 
 class CrownIbp(_BoundTrained):
@@ -87,7 +92,7 @@ class CrownIbp(_BoundTrained):
 
     def __init__(self, task: Task) -> None:
         self.gives_way = _is_large(task)
-        shape = _COARSE if fronts.is_photograph(task) else _MEDIUM if self.gives_way else _NARROW
+        shape = _convolutions(task, _MEDIUM if self.gives_way else _NARROW)
         super().__init__(task, shape, "ibp+crown-ibp")
 
     def lower_margins(
@@ -112,7 +117,7 @@ class Cap(_BoundTrained):
     samples = 100_000, 600_000, 3_600_000
 
     def __init__(self, task: Task) -> None:
-        super().__init__(task, _COARSE if fronts.is_photograph(task) else _NARROW, "cap")
+        super().__init__(task, _convolutions(task, _NARROW), "cap")
         self.projections = 8 if _is_large(task) else 3
         self.projects_from = 0 if task.norm == "l2" else 0.8 if _is_large(task) else 0.5
 

@@ -21,7 +21,7 @@ _PRESETS = {
 
 
 def noise_level(task: Task) -> float:
-    """A thousand draws certify at most 2.46 sigma, and a small budget can afford relatively more."""
+    """A thousand draws certify at most 2.46 sigma, and a small budget can bear more noise."""
     radius = task.eps * (math.sqrt(math.prod(task.input_shape)) if task.norm == "linf" else 1)
     sigma = 0.4 * radius + 0.5 * math.sqrt(radius * task.std)
     return min(max(sigma, 0.1 * task.std), 12 * task.std)  # more would hide every input

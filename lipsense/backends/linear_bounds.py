@@ -15,9 +15,9 @@ _TINY = 1e-6
 class Relaxed:
     """A stage whose ReLU lies between two lines, and whose input samples have shape `incoming`.
 
-    At the centre of the ReLU's input, the lower line passes `gap` below the output's centre. Without
-    a `lower_slope` the lines are parallel, and the upper one passes as far above it. With one, the
-    upper line passes through it.
+    At the centre of the ReLU's input, the lower line passes `gap` below the output's centre.
+    Without a `lower_slope` the lines are parallel, and the upper one passes as far above it. With
+    one, the upper line passes through it.
     """
 
     stage: Stage
@@ -64,7 +64,7 @@ def polytope(
     range is a norm of the coefficients. As in Wong et al. (2018), random projections estimate it:
     Cauchy ones an l1 norm, and Gaussian ones an l2 norm. Without any, intervals take their place.
     """
-    relaxed, is_ball = [], not radius.ndim
+    relaxed, is_ball = list[Relaxed](), not radius.ndim
     if is_ball:
         draws = torch.randn(projections, *centre.shape[1:], device=centre.device).to(centre.dtype)
         probes = (radius * draws)[None]  # [batch, projections, ...]

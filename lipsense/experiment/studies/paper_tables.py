@@ -1,8 +1,9 @@
 """Tables 1 to 4 and Figure 2 of the sensing-reasoning paper, with equal training time for all."""
 
-import contextlib
+import math
 import multiprocessing
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import torch
 
 from lipsense.data import Dataset, load_dataset
 from lipsense.errors import InputError
+from lipsense.experiment.inputs import reading_for
 from lipsense.experiment.reports import read_run, write_report
 from lipsense.experiment.runner import Experiment
 from lipsense.experiment.settings import Settings
@@ -23,10 +25,10 @@ from lipsense.reporting.tables import joined, show_budget
 _BASELINES = "cnn-ibp", "cnn-cap", "cnn-crown-ibp", "cnn-smoothing"
 _LIPSCHITZ = {"linf": "linf-dist", "l2": "orthogonal"}
 _SLOW = "cnn-cap", "cnn-crown-ibp", "cnn-smoothing"
-_SLOW_IMAGES = 1000
+_SLOW_IMAGES, _FIGURE_IMAGES = 1000, 500
 _RELAXED = "cnn-ibp", "cnn-cap", "cnn-crown-ibp"  # a search for their radii outlasts their training
 _WARM_UP_SAMPLES = 1500
-_SENSOR_SHARE = 1 / 9  # of an MNIST model's time, for each of Figure 2's sensors
+_SENSOR_SHARE = 0.1  # of an MNIST model's time, for each of Figure 2's sensors
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,7 @@ def _cells(options: TableSettings, number: int) -> Iterator[Settings]:
                 train_eps=max(budgets),
                 eps_only=name in _RELAXED,
                 preset="standard",
+                shift=1,
                 seconds=options.seconds * (2 if is_cifar else 1),
                 limit=min(filter(None, limits), default=None),
                 device=options.device,
@@ -73,12 +76,12 @@ def _figure(options: TableSettings) -> AttackedSettings:
     return AttackedSettings(
         dataset=options.cifar,
         data_dir=options.data_dir,
-        backend=["cnn-crown-ibp", _LIPSCHITZ["l2"]],
+        backend=["cnn-ibp", _LIPSCHITZ["l2"]],
         norm="l2",
         eps=[36 / 255],
         eps_only=True,
         seconds=options.seconds * _SENSOR_SHARE,
-        limit=min(options.limit or _SLOW_IMAGES, _SLOW_IMAGES),
+        limit=min(options.limit or _FIGURE_IMAGES, _FIGURE_IMAGES),
         device=options.device,
         out=options.out / "figure2",
     )
@@ -94,7 +97,7 @@ def _warm_up(settings: Settings, data: Dataset) -> None:
 
 def _run_cell(settings: Settings) -> None:
     assert settings.dataset and settings.out
-    data = replace(load_dataset(settings.dataset, settings.data_dir), shift=1)
+    data = load_dataset(settings.dataset, settings.data_dir, reading_for(settings, None))
     if isinstance(settings, AttackedSettings):
         _warm_up(settings, data)
         attacked.run(settings)
@@ -109,6 +112,11 @@ def _run_cell(settings: Settings) -> None:
     Experiment(settings, data).run()
 
 
+def _order(settings: Settings) -> float:
+    """The shortest go last, so that the jobs end together."""
+    return -math.inf if isinstance(settings, AttackedSettings) else -(settings.seconds or 0)
+
+
 def run(options: TableSettings) -> str:
     """Trains and tests every model that is not done, writes the tables, and returns them."""
     if options.jobs > (threads := torch.get_num_threads()):
@@ -116,17 +124,11 @@ def run(options: TableSettings) -> str:
     cells = {number: list(_cells(options, number)) for number in sorted(set(options.tables))}
     work: list[Settings] = [cell for each in cells.values() for cell in each]
     work += [_figure(options)] * options.figure
-    work.sort(key=lambda cell: not isinstance(cell, AttackedSettings))  # the longest goes first
     for name in dict.fromkeys(cell.dataset for cell in work):  # fail, or download, only once
         load_dataset(name or "", options.data_dir)
-    with contextlib.ExitStack() as stack:
-        each = map
-        if options.jobs > 1:
-            how = options.jobs, torch.set_num_threads, (threads // options.jobs,)
-            each = stack.enter_context(
-                multiprocessing.get_context("spawn").Pool(*how)
-            ).imap_unordered
-        list(each(_run_cell, work))
+    how = multiprocessing.get_context("spawn"), torch.set_num_threads, (threads // options.jobs,)
+    with ProcessPoolExecutor(options.jobs, *how) as pool:
+        list(pool.map(_run_cell, sorted(work, key=_order)))
     tables = []
     for number, each in cells.items():
         folders = [Path(str(cell.out)) for cell in each]
