@@ -1,6 +1,7 @@
 """`cnn-smoothing`: a CNN trained under Gaussian noise, then smoothed (Cohen et al., 2019)."""
 
 import math
+from contextlib import nullcontext
 
 import torch
 from torch import Tensor, nn
@@ -51,8 +52,8 @@ class Smoothing(Backend):
         return (x + self.sigma * torch.randn_like(x)).contiguous(memory_format=torch.channels_last)
 
     def loss(self, x: Tensor, goal_at: GoalAt, progress: float) -> Tensor:
-        dtype = training_dtype(x.device)
-        with torch.autocast(x.device.type, torch.bfloat16, enabled=dtype == torch.bfloat16):
+        is_halved = training_dtype(x.device) == torch.bfloat16
+        with torch.autocast(x.device.type, torch.bfloat16) if is_halved else nullcontext():
             logits = self.network(self._noisy(x)).float()
         goal = goal_at(logits)
         loss = goal.cross_entropy(goal.margins(logits))

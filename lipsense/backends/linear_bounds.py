@@ -9,6 +9,7 @@ from torch import Tensor
 from lipsense.backends.sparse_relu import Stage
 
 _TINY = 1e-6
+_LARGEST_DRAW = 1e3  # it steadies the estimates, and makes them a few percent low
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ def crown_ibp(
 def _cauchy(like: Tensor, count: int) -> Tensor:
     """`count` draws for one sample, which the batch shares."""
     draws = torch.empty(count, *like.shape[1:], device=like.device).cauchy_()
-    return draws.clamp(-1e3, 1e3).to(like.dtype)
+    return draws.clamp(-_LARGEST_DRAW, _LARGEST_DRAW).to(like.dtype)
 
 
 def polytope(

@@ -16,7 +16,7 @@ CASES = [
 ]
 CASES += [("groupsort", "l2"), ("orthogonal", "l2"), ("cnn-ibp", "l2"), ("cnn-smoothing", "l2")]
 EPS = {"linf": 0.1, "l2": 0.5}
-EPOCHS = {"cnn-cap": 0.3, "groupsort": 8, "sortnet-head": 8}
+EPOCHS = {"cnn-cap": 2, "groupsort": 8, "sortnet-head": 8}
 
 
 @pytest.fixture(scope="module")

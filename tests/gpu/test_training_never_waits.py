@@ -14,7 +14,7 @@ from lipsense.training import loop, trainer
 from lipsense.training.objective import Objective
 
 META = torch.device("meta")
-LIRPA = "cnn-ibp", "cnn-crown-ibp", "cnn-cap"  # auto_LiRPA reads values of its own
+LIRPA = "cnn-ibp", "cnn-crown-ibp", "cnn-cap"
 
 
 class NoBlockingUploads(TorchDispatchMode):
@@ -35,8 +35,10 @@ def moved(value):
 
 
 @pytest.mark.parametrize("shape", [(1, 8, 8), (3, 32, 32)], ids=["small", "photograph"])
-@pytest.mark.parametrize("name", [name for name in backends.BACKENDS if name not in LIRPA])
-def test_a_step_reads_nothing_back(name, shape):
+@pytest.mark.parametrize("name", backends.BACKENDS)
+def test_a_step_reads_nothing_back(request, name, shape):
+    if name in LIRPA:
+        request.getfixturevalue("lirpa")
     split = Split(torch.rand(12, *shape), torch.arange(12) % 3, names=np.arange(12).astype(str))
     data = Dataset("noise", split, split, ["0", "1", "2"], shift=1, flip=True)
     norm = "l2" if name in ("orthogonal", "cnn-smoothing") else "linf"

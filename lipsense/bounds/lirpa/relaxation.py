@@ -25,7 +25,7 @@ def split_preprocessing(network: nn.Sequential) -> tuple[nn.Sequential, nn.Seque
 class Relaxation:
     """auto_LiRPA's graph of `body`, behind `preprocessing`. It shares the body's parameters.
 
-    By itself it ignores rounding, which suits training. `Rigorous` gives proofs.
+    By itself it ignores rounding. `Rigorous` gives proofs.
     """
 
     def __init__(
@@ -56,11 +56,6 @@ class Relaxation:
             )
         self.graph.set_bound_opts({"optimize_bound_args": dict(_OPTIMISER)})
         self.graph.train()  # only a body in training has batch norm; a frozen one has no modes
-
-    def forward(self, x: Tensor) -> Tensor:
-        """The logits. In train mode this sets the batch norm statistics that `lower` then uses."""
-        with working_in(self.dtype):
-            return self.graph(run(self.preprocessing, x.contiguous()).to(self.dtype))
 
     def radius(self, x: Tensor, eps: Tensor) -> Tensor | float:
         """The l2 budget after the preprocessing. auto_LiRPA takes one for the whole batch."""
