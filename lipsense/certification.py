@@ -292,10 +292,11 @@ class PreparedBatch:
             possible[rows[:, None], rivals] &= ~((margins > 0) & margins.isfinite())
         return possible
 
-    def certificate(self, eps: float, search: bool) -> Certificate:
+    def certificate(self, eps: float, search: bool, tried: Tensor | None = None) -> Certificate:
+        """Without `search`, a sample is `tried` at its own budget, where that is above eps."""
         margins = functools.partial(self.margins, classes=self.prediction)
         reasoning = str(self.certifier.method) if self.certifier.method else None
-        return self.certificate_of(margins, self.prediction, eps, search, reasoning)
+        return self.certificate_of(margins, self.prediction, eps, search, reasoning, tried)
 
     def certificate_of(
         self,
@@ -304,6 +305,7 @@ class PreparedBatch:
         eps: float,
         search: bool,
         reasoning: str | None,
+        tried: Tensor | None = None,
     ) -> Certificate:
         """`margins(rows, eps, stages)` must be positive for a prediction to hold.
 
@@ -321,8 +323,10 @@ class PreparedBatch:
                 radius = largest_radius(bound, radius, at_start, stage.search_steps)
             certified &= radius >= eps
         else:
-            certified = holds(margins(rows, radius + eps, None))
-            radius = radius.masked_fill(certified, eps)
+            budgets = radius + eps
+            budgets = budgets if tried is None else budgets.fmax(tried).clamp_max(MAX_BUDGET)
+            certified = holds(margins(rows, budgets, None))
+            radius = budgets.where(certified, 0)
         if (confidence := owner.stages[0].confidence) is not None:
             prediction = prediction.where(holds(margins(rows, radius * 0, None)), ABSTAIN)
         how = owner.threat.norm, eps, owner.name, reasoning, confidence

@@ -108,8 +108,8 @@ class Split:
         return eps + min(2 * float(self._stretch(norm)[1].max()) + eps * 2.0**-38, eps / 100)
 
     def covering(self, eps: float, norm: str) -> Tensor:
-        """For each sample, a budget for x that covers both `padded` and `reach`."""
-        reach = self.reach(eps, norm) * (1 if self.stretch is None else 1 + 2.0**-45)
+        """For each sample, a budget for x that covers `padded`, and whose `file_radius` is eps."""
+        reach = self.reach(eps, norm) * (1 if self.stretch is None else 1 + 2.0**-38)
         return reach.clamp_min(self.padded(eps, norm))
 
     def _stretch(self, norm: str) -> tuple[np.ndarray, np.ndarray]:

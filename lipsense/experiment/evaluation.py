@@ -170,7 +170,7 @@ def _outcomes(
             else:
                 certifier = ModelCertifier(model, test.x, threat, certifier=name, reasoning=method)
                 batch = certifier.prepare(test.x)
-                found = batch.certificate(eps, search=False)  # the search is not timed
+                found = batch.certificate(eps, False, covering)  # the search is not timed
                 seconds = now() - start
             if searched is not None:
                 if not known:  # the radii do not depend on eps

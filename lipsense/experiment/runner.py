@@ -15,7 +15,7 @@ from lipsense import backends, distributed
 from lipsense.backends.regional import Grid
 from lipsense.certification import certify, default_certifier
 from lipsense.data import Dataset, hashing, load_dataset
-from lipsense.devices import choose_device
+from lipsense.devices import choose_device, describe
 from lipsense.errors import InputError
 from lipsense.experiment import checkpoints, knowledge
 from lipsense.experiment.autoattack import check_autoattack
@@ -219,6 +219,8 @@ class Experiment:
             inputs["checkpoint"] = _fingerprint(self.loaded, self.settings.checkpoint)
         elif distributed.size() > 1:  # it decides how batches are split, and so the weights
             inputs["number of processes"] = distributed.size()
+        elif self.settings.seconds:
+            inputs["hardware, which --seconds depends on"] = describe(self.device)
         run = describe_run(self.settings, self.data, rules, self.device, **inputs)
         if any(other != run["inputs"] for other in distributed.gather(lambda: run["inputs"])):
             raise InputError("the processes differ in their data, rules, model or release")
@@ -237,7 +239,7 @@ class Experiment:
         budgets = len(settings.eps) if settings.train_eps is None else 1
         alone = self.loaded or len(settings.backend) * budgets * len(settings.seed) == 1
         for name, eps, seed in self.pending(results):
-            trained_at = eps if settings.train_eps is None else settings.train_eps
+            trained_at = settings.trained_at(eps)
             stem = "model" if alone else file_stem("model", name, trained_at, seed)
             make = functools.partial(
                 self.train, name, trained_at, seed, results.resume_store / stem
@@ -344,7 +346,8 @@ class Experiment:
         """Try each certifier on the untrained model. That loads its kernels before any timing."""
         example = self.test[:1].x.to(self.device)
         try:
-            model = self.loaded or trainer.assemble(*self._untrained(name, self.settings.eps[0]), 2)
+            eps = self.settings.trained_at(self.settings.eps[0])
+            model = self.loaded or trainer.assemble(*self._untrained(name, eps), 2)
             if (found := model(example).shape[1]) != len(self.data.classes):
                 raise InputError(f"it has {found} classes, and the data {len(self.data.classes)}")
             if self.settings.attack == "autoattack":
@@ -377,4 +380,5 @@ def train(
         elif unused := [name for name in (*READING, *TABLE_READING) if name in options]:
             raise InputError(f"the data is loaded already, so give {unused[0]} to load_dataset")
         experiment = Experiment(settings, data, tests=False)
-        return experiment.train(experiment.settings.backend[0], eps, seed, ResumeStore())
+        name = experiment.settings.backend[0]
+        return experiment.train(name, settings.trained_at(eps), seed, ResumeStore())

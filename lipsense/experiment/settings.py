@@ -61,3 +61,7 @@ class Settings(Options):
     attributes: Sequence[str] = ()
     categories: Sequence[str] = ()
     category_changes: int | None = None
+
+    def trained_at(self, eps: float) -> float:
+        """The training budget of the model that is certified at eps."""
+        return eps if self.train_eps is None else self.train_eps

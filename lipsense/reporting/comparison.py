@@ -140,6 +140,11 @@ def _told_apart(rows: list[Row]) -> list[Row]:
     for row in rows:
         key = tuple(row[k] for k in ("identity", "certifier", "reasoning", "eps", "seed"))
         row["repeat"], seen[key] = seen[key], seen[key] + 1
+    # One trained model may serve several budgets, and another run's model is not the same one.
+    for group in grouped((r for r in rows if r["trained_at"] is not None), ["identity", "seed"]):
+        for repeat, run in enumerate(grouped(group, ["source"])):
+            for row in run:
+                row["repeat"] = repeat
     for group in grouped(rows, ["name", "trained_at"]):
         if len(models := grouped(group, ["identity", "repeat"])) > 1:
             for model in models:

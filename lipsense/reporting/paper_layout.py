@@ -73,10 +73,17 @@ def paper_table(number: int, runs: Sequence[RunResults]) -> Table:
         f"model trained for {run['settings']['seconds']:g} s ({hardware}); ms is the time to "
         f"certify an image. The 95% confidence intervals are within {intervals}."
     )
+    for budgets in dict.fromkeys(tuple(results.run["settings"]["eps"]) for results in runs):
+        if len(budgets) > 1:
+            names = list(map(show_budget, sorted(budgets)))
+            notes += f" One model, trained at {names[-1]}, serves {' and '.join(names)}."
     for confidence in {row["confidence"] for row in rows} - {None}:
-        notes += f" A smoothing certificate holds with probability {100 * confidence:.12g}%."
+        notes += (
+            " Smoothing has no rules, and takes 1,000 draws. Its certificate holds with "
+            f"probability {100 * confidence:.12g}%, and abstaining counts as wrong."
+        )
     lines = [_line(own, run["data"]) for own in grouped(rows, ["backend", "samples"])]
     if any(heading.startswith("published") for heading in lines[0]):
         notes += " Published is the certified accuracy of a larger network, trained on a GPU."
-    budgets = tuple(dict.fromkeys(show_budget(row["eps"]) for row in rows))
-    return Table(lines, words=1, notes=notes, radii=budgets)
+    radii = tuple(dict.fromkeys(show_budget(row["eps"]) for row in rows))
+    return Table(lines, words=1, notes=notes, radii=radii)

@@ -80,8 +80,9 @@ def test_the_training_bound_is_auto_lirpas(lirpa, monkeypatch, method, norm, eps
 
 
 @torch.no_grad()
-@pytest.mark.parametrize(("norm", "eps"), [("linf", 0.05), ("l2", 0.4)])
-def test_projections_approach_wong_and_kolters_bound(lirpa, monkeypatch, norm, eps):
+@pytest.mark.parametrize(("norm", "eps", "tolerance"), [("linf", 0.05, 0.03), ("l2", 0.4, 0.07)])
+def test_projections_approach_wong_and_kolters_bound(lirpa, monkeypatch, norm, eps, tolerance):
+    """In l2 the first layer counts a filter's whole norm, even where it overlaps the padding."""
     monkeypatch.setattr(linear_bounds, "_LARGEST_DRAW", torch.inf)
 
     def error(projections):
@@ -89,7 +90,7 @@ def test_projections_approach_wong_and_kolters_bound(lirpa, monkeypatch, norm, e
         ours, theirs = both_bounds(monkeypatch, "cnn-cap", None, norm, eps, projections=projections)
         return (ours / theirs - 1).abs().mean()
 
-    assert error(8000) < 0.05 < error(0)
+    assert error(8000) < tolerance < 0.5 < error(0)
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,8 @@ import torch
 import lipsense
 from commands import refused
 from lipsense import cli
+from lipsense.experiment import runner
+from lipsense.experiment.reports import write_report
 from lipsense.experiment.studies import paper_tables
 from lipsense.experiment.studies.settings import TableSettings
 from lipsense.training import trainer
@@ -52,6 +54,26 @@ def test_eps_only_certifies_the_same_samples_and_claims_no_radii(train, tmp_path
         assert radii(tmp_path / "only", second) == pytest.approx(expected, rel=1e-4)
         assert second["average_radius"] is None
     assert "| ACR" not in " ".join((tmp_path / "only/table.md").read_text().split())
+
+
+def test_eps_only_covers_files_that_are_enlarged(train):
+    options = "--norm", "l2", "--epochs", 10, "--eps", 0.05, "--size", 16
+    (whole,), (only,) = train("whole", *options), train("only", *options, "--eps-only")
+    assert only["certified"] == whole["certified"] > 0.5
+
+
+def test_a_report_keeps_two_trainings_apart(train, tmp_path):
+    for out, eps in ("first", 0.1), ("second", 0.3):
+        train(out, "--norm", "l2", "--epochs", 1, "--train-eps", 0.5, "--eps", eps)
+    text = write_report([tmp_path / "first", tmp_path / "second"], tmp_path / "both")
+    assert "groupsort (first)" in text
+    assert "groupsort (second)" in text
+
+
+def test_timed_training_resumes_only_on_its_own_hardware(train, monkeypatch, capsys):
+    train("out", "--norm", "l2", "--seconds", 0.05)
+    monkeypatch.setattr(runner, "describe", lambda device: "a quicker machine")
+    assert "hardware" in refused(capsys, train, "out", "--norm", "l2", "--seconds", 0.05)
 
 
 def test_a_checkpoint_has_no_training_budget(train, folder, tmp_path, capsys):

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-# Measured on an H100: under these, the dense kernel ends before the lists are made and read.
+# Under these, the dense kernel ends before the lists are made and read. They were measured on an
+# H100 for the l-infinity distance alone.
 _FEWEST_INSTRUCTIONS, _LEAST_WORK = 4, 1 << 34  # for a pair, and for all pairs
 # These come from counting instructions and loads.
 _FEWEST_SAMPLES, _FEWEST_OUTPUTS = 128, 256  # under these, selecting or transposing does

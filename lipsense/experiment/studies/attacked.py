@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lipsense import layers, rules
 from lipsense.bounds.margins import probability_margins
-from lipsense.certification import ModelCertifier, certify
+from lipsense.certification import ModelCertifier
 from lipsense.data import Split
 from lipsense.errors import InputError, UnsoundCertificateError
 from lipsense.experiment.evaluation import evaluate, file_certificate
@@ -93,8 +93,10 @@ def _measure(study: Study, table: Tensor, poison: float, name: str, eps: float, 
         how = test, study.experiment.threat, eps, [None], [None], seed
         search = not study.settings.eps_only
         (outcome,) = evaluate(model, *how, search=search, steps=10, restarts=1)
-        intact, padded = honest.setdefault(mask, model), test.padded(eps, norm)
-        ahead = certify(intact, test.x, norm, padded, faults=poisoned, search=False)
+        with torch.no_grad():
+            intact = ModelCertifier(honest.setdefault(mask, model), test.x, norm, faults=poisoned)
+            covering = test.covering(eps, norm).to(test.x.device)
+            ahead = intact.prepare(test.x).certificate(eps, False, covering)
         guaranteed = file_certificate(ahead, test, eps).certified & (ahead.prediction == test.y)
         if (guaranteed & ~outcome.attacked).any():
             raise UnsoundCertificateError(f"{poisoned} poisoned sensors broke a certificate")

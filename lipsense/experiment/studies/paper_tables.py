@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 from lipsense.data import Dataset, load_dataset
+from lipsense.devices import choose_device
 from lipsense.errors import InputError
 from lipsense.experiment.inputs import reading_for
 from lipsense.experiment.reports import read_run, write_report
@@ -121,6 +122,8 @@ def run(options: TableSettings) -> str:
     """Trains and tests every model that is not done, writes the tables, and returns them."""
     if options.jobs > (threads := torch.get_num_threads()):
         raise InputError(f"--jobs {options.jobs} would share {threads} cores, and so their time")
+    if options.jobs > 1 and choose_device(options.device).type != "cpu":
+        raise InputError("several --jobs would share the GPU, and so their time")
     cells = {number: list(_cells(options, number)) for number in sorted(set(options.tables))}
     work: list[Settings] = [cell for each in cells.values() for cell in each]
     work += [_figure(options)] * options.figure
