@@ -67,8 +67,9 @@ class Smoothing(Backend):
 
     def finish(self, x: Tensor) -> nn.Module:
         """Folds each batch normalisation into its layer, since a certificate runs them often."""
-        batches = map(self._noisy, x.tensor_split(max(1, len(x) // 500)))
-        torch.optim.swa_utils.update_bn(batches, self.network)
+        if len(x) > 1:  # one sample has no statistics
+            batches = map(self._noisy, x.tensor_split(max(1, len(x) // 500)))
+            torch.optim.swa_utils.update_bn(batches, self.network)
         base: list[nn.Module] = []
         for layer in self.network:
             if isinstance(layer, nn.BatchNorm2d):

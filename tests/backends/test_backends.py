@@ -8,6 +8,7 @@ import torch
 import lipsense
 from lipsense import backends, bounds
 from lipsense.rules import reasoner_for
+from lipsense.specification import Tightest
 from lipsense.threat import Threat
 from lipsense.training import trainer
 
@@ -48,11 +49,12 @@ def never_abstain(logits, lower, upper):
 def test_bounds_contain_sampled_and_attacked_outputs(case, digits):
     model, norm, eps = case
     test = digits.test[::25]
-    engine = bounds.create(
-        model.settings["certifier"], model.network, test.x[:1], Threat(norm, model.domain)
-    )
-    prepared = engine.prepare(test.x, model.logits(test.x))
-    lower, upper = engine.bounds(prepared, torch.full((len(test),), eps).double()).box()
+    parts, logits = [], model.logits(test.x)
+    for name in model.settings["certifier"].split("+"):
+        engine = bounds.create(name, model.network, test.x[:1], Threat(norm, model.domain))
+        budgets = torch.full((len(test),), eps).double()
+        parts.append(engine.bounds(engine.prepare(test.x, logits), budgets))
+    lower, upper = Tightest.of(parts).box()
     points = [
         Threat(norm, model.domain).project(test.x + torch.randn_like(test.x), test.x, eps)
         for _ in range(3)

@@ -113,7 +113,7 @@ def test_one_groupsort_model_under_radius_and_lirpa(run, lirpa):
     ("options", "cause"),
     [
         (["--backend", "groupsort", "linf-dist", "--certifier", "crown"], "crown does not apply"),
-        (["--backend", "cnn-smoothing", "--certifier", "radius"], "Smoothed"),
+        (["--backend", "cnn-smoothing", "--certifier", "radius"], "MajorityVote"),
         (["--backend", "resnet"], "unknown backend"),
         (["--backend", "no.such:module"], "cannot import"),
         (["--eps", "-0.1"], "not a budget"),
