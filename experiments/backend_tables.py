@@ -1,6 +1,6 @@
 """Tables 1 to 4 and Figure 2 of the Lipschitz sensing-reasoning paper, with equal training time.
 
-It takes about 4 core-hours. Give the same command again to resume.
+It takes about 4.5 core-hours. Give the same command again to resume.
 """
 
 import argparse

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from lipsense.errors import InputError
+from lipsense.layers import Smoothed
 from lipsense.model import as_classifier, best_class
 from lipsense.network import CHUNK
 from lipsense.schema import Schema
@@ -60,6 +61,9 @@ def _descend(
     points, point, velocity = start.clone(), start, torch.zeros_like(start)
     rows, fooled = torch.arange(len(x), device=x.device), allowed.new_zeros(len(x))
     project = threat.projector(x, eps)
+    # Near its boundary, a smoothed model's answer takes thousands of draws.
+    layers = model.modules() if isinstance(model, nn.Module) else ()
+    checks_each_step = not any(isinstance(layer, Smoothed) for layer in layers)
     for step in range(steps):
         with torch.enable_grad():
             leaf = point.detach().requires_grad_()
@@ -68,7 +72,7 @@ def _descend(
             rivals = scores.masked_fill(allowed[rows], -torch.inf) - own
             gain = rivals.amax(1) if target is None else rivals.gather(1, target[rows, None])
             gradient = torch.autograd.grad(gain.sum(), leaf)[0].nan_to_num()
-        if (suspect := rivals.amax(1) >= 0).any():
+        if checks_each_step and (suspect := rivals.amax(1) >= 0).any():
             fooled[rows[suspect]] = _outside(model(point[suspect]), allowed[rows[suspect]])
         if (done := fooled[rows]).any():
             points[rows[done]] = point[done]
