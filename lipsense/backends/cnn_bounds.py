@@ -111,15 +111,17 @@ class CrownIbp(_BoundTrained):
 class Cap(_BoundTrained):
     """The convex adversarial polytope (Wong and Kolter, 2018), with random projections.
 
-    In l-infinity, intervals bound the hidden neurons until the last part of training.
+    In l-infinity, intervals bound the hidden neurons for the first half of training. Under a large
+    budget they do so throughout, since the projections' noise costs more than they gain.
     """
 
     samples = 100_000, 600_000, 3_600_000
 
     def __init__(self, task: Task) -> None:
         super().__init__(task, _convolutions(task, _NARROW), "cap")
-        self.projections = 8 if _is_large(task) else 3
-        self.projects_from = 0 if task.norm == "l2" else 0.8 if _is_large(task) else 0.5
+        self.budget = task.eps
+        self.projections = 0 if _is_large(task) else 3
+        self.projects_from = 0 if task.norm == "l2" else 0.5
 
     def lower_margins(
         self, centre: Tensor, radius: Tensor, goal_at: GoalAt, progress: float
