@@ -53,6 +53,6 @@ def test_the_command_line_examples(tmp_path, monkeypatch, capsys):
 def test_every_link_leads_to_a_page_and_a_heading():
     for page in ROOT / "README.md", *ROOT.glob("docs/*.md"):
         for name, anchor in re.findall(r"\]\(([\w/.-]*)#?([\w-]*)\)", page.read_text("utf-8")):
-            target = (page.parent / name if name else page).read_text("utf-8").lower()
+            target = (page.parent / name if name else page).read_text("utf-8", "replace").lower()
             headings = [re.sub(r"[^\w -]", "", h) for h in re.findall(r"(?m)^#+ (.*)", target)]
             assert not anchor or anchor in [h.replace(" ", "-") for h in headings], (page, anchor)
